@@ -1,0 +1,28 @@
+"""The values that Octavo's packages and processes exchange."""
+
+from octavo_protocol.errors import ErrorCode, ErrorInfo, OctavoError
+from octavo_protocol.events import Delta, End, Event, FinishReason, Metrics, Start, TopLogprobs
+from octavo_protocol.kv import KVLayout
+from octavo_protocol.request import Request
+from octavo_protocol.sampling import SamplingParams
+from octavo_protocol.wire import WIRE_VERSION, Message, decode, encode
+
+__all__ = [
+    "WIRE_VERSION",
+    "Delta",
+    "End",
+    "ErrorCode",
+    "ErrorInfo",
+    "Event",
+    "FinishReason",
+    "KVLayout",
+    "Message",
+    "Metrics",
+    "OctavoError",
+    "Request",
+    "SamplingParams",
+    "Start",
+    "TopLogprobs",
+    "decode",
+    "encode",
+]

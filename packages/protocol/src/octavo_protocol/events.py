@@ -1,0 +1,69 @@
+"""A request's stream: one Start, then for each choice any number of Deltas and one End.
+
+A request that fails before its prompt has run has no Start.
+"""
+
+from typing import Literal
+
+from pydantic import Field
+
+from octavo_protocol.errors import ErrorInfo
+from octavo_protocol.record import record
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+TopLogprobs = dict[int, float]
+"""Token id to logprob, likeliest first."""
+
+
+@record
+class Metrics:
+    """Of one choice. Times count from the request's submission."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    queue_ms: float = 0.0
+    ttft_ms: float = 0.0
+    total_ms: float = 0.0
+
+    @property
+    def tpot_ms(self) -> float:
+        """Mean time for each token after the first."""
+        return (self.total_ms - self.ttft_ms) / max(self.completion_tokens - 1, 1)
+
+
+@record
+class Start:
+    request_id: str
+    trace_id: str
+    prompt_tokens: int
+    cached_tokens: int = 0
+    prompt_logprobs: tuple[float | None, ...] | None = None
+    """One a prompt token, if asked for. The first is None, as nothing predicts it."""
+    prompt_top_logprobs: tuple[TopLogprobs | None, ...] | None = None
+
+
+@record
+class Delta:
+    """New text, with the tokens whose text it completes."""
+
+    request_id: str
+    index: int = 0
+    text: str = ""
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    top_logprobs: tuple[TopLogprobs, ...] | None = None
+
+
+@record
+class End:
+    request_id: str
+    index: int = 0
+    finish_reason: FinishReason
+    stop_reason: str | int | None = None
+    """The request's own stop string or stop token that ended the choice."""
+    metrics: Metrics = Field(default_factory=Metrics)
+    error: ErrorInfo | None = None
+
+
+Event = Start | Delta | End

@@ -1,0 +1,26 @@
+"""One generation request, after templating and tokenizing."""
+
+import secrets
+from typing import Annotated
+
+from pydantic import Field
+
+from octavo_protocol.record import record
+from octavo_protocol.sampling import SamplingParams, TokenId
+
+
+def _new_id() -> str:
+    return secrets.token_hex(16)
+
+
+@record
+class Request:
+    prompt_token_ids: Annotated[tuple[TokenId, ...], Field(min_length=1)]
+    sampling: SamplingParams = Field(default_factory=SamplingParams)
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    """Lower runs first."""
+    cache_salt: Annotated[str, Field(max_length=1024)] | None = None
+    """Only requests with the same salt share cached blocks."""
+    request_id: Annotated[str, Field(min_length=1, max_length=256)] = Field(default_factory=_new_id)
+    trace_id: Annotated[str, Field(pattern="^[0-9a-f]{32}$")] = Field(default_factory=_new_id)
+    """A W3C trace id."""

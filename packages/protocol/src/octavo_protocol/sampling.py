@@ -1,0 +1,77 @@
+"""How a request's tokens are drawn, and when it stops."""
+
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from octavo_protocol.record import record
+
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 100
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_TOKEN_IDS = 1024
+
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+@record
+class SamplingParams:
+    """A value left at None comes from the model's generation_config.json, or else changes nothing.
+
+    The order is: logit bias, penalties, temperature, top-k, top-p, min-p. Logprobs are the model's own,
+    taken before all of these.
+    """
+
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+
+    temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    """0 and -1 keep every token."""
+    top_p: Share | None = None
+    min_p: Share | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+
+    repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
+    """Counts the prompt too; the other two penalties count only the answer."""
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[
+        dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=MAX_TOKEN_IDS)
+    ] = Field(default_factory=dict)
+
+    stop: Annotated[tuple[Stop, ...], Field(max_length=MAX_STOPS)] = ()
+    stop_token_ids: Annotated[tuple[TokenId, ...], Field(max_length=MAX_TOKEN_IDS)] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    logprobs: TopCount | None = None
+    """How many of the likeliest tokens to report at each position. The drawn token's logprob always is."""
+    prompt_logprobs: TopCount | None = None
+    """Like `logprobs`, for the prompt, which is scored only if this is set."""
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        if value is None:
+            return ()
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _none_is_empty(cls, value: object) -> object:
+        return {} if value is None else value
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Lower it."
+            )
