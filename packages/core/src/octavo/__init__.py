@@ -1,0 +1,18 @@
+"""Octavo: a fast, exact and readable inference engine for language models."""
+
+from octavo.api.async_llm import AsyncLLM
+from octavo.api.completion import Choice, Completion
+from octavo.api.llm import LLM
+from octavo_protocol import Delta, ErrorCode, Metrics, OctavoError, SamplingParams
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "Choice",
+    "Completion",
+    "Delta",
+    "ErrorCode",
+    "Metrics",
+    "OctavoError",
+    "SamplingParams",
+]

@@ -1,0 +1,1 @@
+"""The Python API, and the one generation path that the server shares with it."""

@@ -1,0 +1,87 @@
+"""The asyncio API."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any, Self
+
+from octavo.api.base import BaseLLM, Params, gather_all, raise_if_failed
+from octavo.api.completion import Completion
+from octavo.api.frontend import Messages, Prompt
+from octavo.api.streams import AsyncEvents
+from octavo_protocol import Delta, Request, SamplingParams
+
+
+class AsyncLLM(BaseLLM):
+    """LLM's methods as coroutines. Cancelling one stops its work. Building it blocks while the model loads."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: Params = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> list[Completion]:
+        requests = await asyncio.to_thread(
+            self._requests, prompts, params, priority=priority, cache_salt=cache_salt
+        )
+        return await self._complete(requests)
+
+    async def chat(
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> Completion:
+        request = await asyncio.to_thread(
+            self._chat_request,
+            messages,
+            params,
+            chat_template_kwargs,
+            priority=priority,
+            cache_salt=cache_salt,
+        )
+        return (await self._complete([request]))[0]
+
+    async def stream(
+        self,
+        prompt: Prompt | Messages,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> AsyncGenerator[Delta, None]:
+        request = await asyncio.to_thread(
+            self._stream_request,
+            prompt,
+            params,
+            chat_template_kwargs,
+            priority=priority,
+            cache_salt=cache_salt,
+        )
+        with AsyncEvents(self._frontend, [request]) as events:
+            async for arrived in events:
+                for _, event in arrived:
+                    raise_if_failed(event)
+                    if isinstance(event, Delta):
+                        yield event
+
+    async def _complete(self, requests: list[Request]) -> list[Completion]:
+        with AsyncEvents(self._frontend, requests) as events:
+            return gather_all(requests, [event async for arrived in events for event in arrived])

@@ -1,0 +1,88 @@
+"""What LLM and AsyncLLM share: everything but the waiting."""
+
+import os
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, cast
+
+from octavo.api.completion import Completion, gather
+from octavo.api.frontend import Frontend, Messages, Prompt
+from octavo.api.streams import Tagged
+from octavo.config.settings import EngineSettings
+from octavo.config.sources import load_settings
+from octavo_protocol import End, Event, OctavoError, Request, SamplingParams
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class BaseLLM:
+    def __init__(
+        self, model: str | os.PathLike[str], *, config: str | os.PathLike[str] | None = None, **settings: Any
+    ) -> None:
+        """Loads a hub name or a folder. Every engine setting is a keyword; `config` is a YAML file of them."""
+        self._frontend = Frontend(os.fspath(model), load_settings(EngineSettings, settings, config))
+        self._finalizer = weakref.finalize(self, self._frontend.close)
+
+    @property
+    def max_context(self) -> int:
+        return self._frontend.info.max_context
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that `generate` would run for this text."""
+        return self._frontend.tokenizer.encode(text)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._frontend.tokenizer.decode(token_ids)
+
+    def reset_prefix_cache(self) -> None:
+        self._frontend.reset_prefix_cache()
+
+    def close(self) -> None:
+        """Ends open requests with an error and frees the model."""
+        self._finalizer()
+
+    def _requests(self, prompts: Prompt | Iterable[Prompt], params: Params, **fields: Any) -> list[Request]:
+        given = [prompts] if isinstance(prompts, str) else list(prompts)
+        many = cast("list[Prompt]", [given] if given and isinstance(given[0], Integral) else given)
+        each = list(params) if isinstance(params, Sequence) else [params] * len(many)
+        if len(each) != len(many):
+            raise OctavoError.invalid(
+                f"there are {len(many)} prompts and {len(each)} SamplingParams. Give one, or one for each."
+            )
+        return [self._frontend.request(prompt, one, **fields) for prompt, one in zip(many, each, strict=True)]
+
+    def _chat_request(
+        self,
+        messages: Messages,
+        params: SamplingParams | None,
+        template_arguments: Mapping[str, Any] | None,
+        **fields: Any,
+    ) -> Request:
+        ids = self._frontend.tokenizer.encode_chat(messages, **template_arguments or {})
+        return self._frontend.request(ids, params, **fields)
+
+    def _stream_request(
+        self,
+        prompt: Prompt | Messages,
+        params: SamplingParams | None,
+        template_arguments: Mapping[str, Any] | None,
+        **fields: Any,
+    ) -> Request:
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return self._chat_request(cast("Messages", prompt), params, template_arguments, **fields)
+        if template_arguments:
+            raise OctavoError.invalid("chat_template_kwargs need messages, not a plain prompt.")
+        return self._frontend.request(cast("Prompt", prompt), params, **fields)
+
+
+def raise_if_failed(event: Event) -> None:
+    if isinstance(event, End) and event.error:
+        raise OctavoError.from_info(event.error)
+
+
+def gather_all(requests: Sequence[Request], events: Iterable[Tagged]) -> list[Completion]:
+    own: list[list[Event]] = [[] for _ in requests]
+    for place, event in events:
+        own[place].append(event)
+    return [gather(request, its) for request, its in zip(requests, own, strict=True)]

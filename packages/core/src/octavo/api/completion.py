@@ -1,0 +1,69 @@
+"""A finished request, gathered from its events."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+
+from octavo_protocol import Delta, End, Event, FinishReason, Metrics, OctavoError, Request, Start, TopLogprobs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """One answer. Its ids and logprobs include the token that stopped it; its text does not."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[TopLogprobs] | None
+    finish_reason: FinishReason
+    stop_reason: str | int | None
+    metrics: Metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion(Choice):
+    """Reads as its first choice; `choices` has all `n`."""
+
+    request_id: str
+    choices: list[Choice]
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[float | None] | None
+    prompt_top_logprobs: list[TopLogprobs | None] | None
+
+
+def gather(request: Request, events: Iterable[Event]) -> Completion:
+    """Raises the request's error, if it ended with one."""
+    start = Start(request_id=request.request_id, trace_id=request.trace_id, prompt_tokens=0)
+    deltas: list[list[Delta]] = [[] for _ in range(request.sampling.n)]
+    ends: dict[int, End] = {}
+    for event in events:
+        if isinstance(event, Delta):
+            deltas[event.index].append(event)
+        elif isinstance(event, Start):
+            start = event
+        elif event.error:
+            raise OctavoError.from_info(event.error)
+        else:
+            ends[event.index] = event
+    with_top = request.sampling.logprobs is not None
+    choices = [_choice(parts, ends[index], with_top) for index, parts in enumerate(deltas)]
+    return Completion(
+        **vars(choices[0]),
+        request_id=request.request_id,
+        choices=choices,
+        prompt_token_ids=list(request.prompt_token_ids),
+        prompt_logprobs=list(start.prompt_logprobs) if start.prompt_logprobs else None,
+        prompt_top_logprobs=list(start.prompt_top_logprobs) if start.prompt_top_logprobs else None,
+    )
+
+
+def _choice(deltas: list[Delta], end: End, with_top: bool) -> Choice:
+    return Choice(
+        text="".join(delta.text for delta in deltas),
+        token_ids=list(chain.from_iterable(delta.token_ids for delta in deltas)),
+        logprobs=list(chain.from_iterable(delta.logprobs for delta in deltas)),
+        top_logprobs=[top for delta in deltas for top in delta.top_logprobs or ()] if with_top else None,
+        finish_reason=end.finish_reason,
+        stop_reason=end.stop_reason,
+        metrics=end.metrics,
+    )

@@ -1,0 +1,171 @@
+"""The one generation path: protocol requests in, stream events out. Every API is a thin layer over it."""
+
+import itertools
+import logging
+import operator
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from octavo.api.admission import Admission
+from octavo.api.answer import Answer, Sink
+from octavo.config.settings import EngineSettings
+from octavo.engine.link import EngineProcess, EngineThread
+from octavo.engine.messages import Abort, EngineStats, Report, ResetPrefixCache, Update
+from octavo.models.folder import find_model
+from octavo.models.generation import GenerationDefaults
+from octavo.text.tokenizer import Tokenizer
+from octavo_protocol import ErrorCode, ErrorInfo, OctavoError, Request, SamplingParams
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+
+log = logging.getLogger(__name__)
+
+
+class Frontend:
+    """Safe to use from several threads. Nothing here waits for the engine, once it is built."""
+
+    def __init__(
+        self,
+        model: str,
+        settings: EngineSettings,
+        *,
+        own_process: bool = False,
+        on_failure: Callable[[ErrorInfo], None] | None = None,
+    ) -> None:
+        """With `own_process` the engine runs in a child, so that no work here can hold its GIL."""
+        self.settings = settings
+        self.stats = EngineStats()
+        self.failure: ErrorInfo | None = None
+        self._on_failure = on_failure
+        self._answers: dict[int, Answer] = {}
+        self._open_choices = 0
+        self._keys = itertools.count()
+        self._lock = threading.RLock()
+
+        self.folder = find_model(model, settings.revision, weights=settings.load_format != "random")
+        self._link = (EngineProcess if own_process else EngineThread)(self.folder, settings, self._receive)
+        try:
+            has_tokenizer = Tokenizer.exists_in(self.folder)
+            self._tokenizer = Tokenizer(self.folder, settings.chat_template) if has_tokenizer else None
+            self.info = self._link.wait_until_ready()
+            self._admission = Admission(self.info, GenerationDefaults.read(self.folder), self._tokenizer)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise OctavoError.invalid(
+                "this model has no tokenizer. Send token ids instead of text.", "prompt"
+            )
+        return self._tokenizer
+
+    def request(self, prompt: Prompt, params: SamplingParams | None = None, **fields: Any) -> Request:
+        """Text is tokenized, which takes a while if it is long; ids are taken as they are."""
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt) if prompt else []
+        else:
+            try:
+                ids = list(map(operator.index, prompt))
+            except TypeError:
+                raise OctavoError.invalid("a prompt is a string or a list of token ids.", "prompt") from None
+        if not ids:
+            raise OctavoError.invalid("the prompt is empty. Send at least one token.", "prompt")
+        try:
+            return Request(prompt_token_ids=tuple(ids), sampling=params or SamplingParams(), **fields)
+        except ValidationError as error:
+            raise OctavoError.from_validation(error) from None
+
+    def submit(self, requests: Sequence[Request], sinks: Iterable[Sink]) -> list[int]:
+        """Starts all of the requests together, or raises and starts none. Returns keys for `abort`."""
+        submits = [self._admission.admit(next(self._keys), request) for request in requests]
+        choices = sum(request.sampling.n for request in requests)
+        with self._lock:
+            if self.failure:
+                raise OctavoError.from_info(self.failure)
+            self._check_queue(choices)
+            self._open_choices += choices
+            for submit, sink in zip(submits, sinks, strict=False):
+                self._answers[submit.key] = Answer(submit, self._tokenizer, sink)
+            self._link.send(submits)
+        return [submit.key for submit in submits]
+
+    def abort(self, keys: Iterable[int]) -> None:
+        """Ends those of the requests that are still open."""
+        with self._lock:
+            for key in keys:
+                self._cut_short(key, None)
+
+    def reset_prefix_cache(self) -> None:
+        """Requests submitted after this call find nothing that was cached before it."""
+        self._link.send([ResetPrefixCache()])
+
+    def close(self) -> None:
+        self._fail(ErrorInfo(code=ErrorCode.UNAVAILABLE, message="the engine was closed."))
+        self._link.close()
+
+    def _check_queue(self, choices: int) -> None:
+        if self.settings.max_queued is None:
+            return
+        limit = self.info.max_running + self.settings.max_queued
+        if choices > limit:
+            raise OctavoError.invalid(
+                f"{choices} answers were asked for at once; at most {limit} can be open. "
+                "Ask for fewer, or raise --max-queued."
+            )
+        if self._open_choices + choices > limit:
+            raise OctavoError(
+                ErrorCode.RESOURCE_EXHAUSTED,
+                f"the queue is full: {self._open_choices} answers are open. Retry later, or raise --max-queued.",
+            )
+
+    def _receive(self, report: Report) -> None:
+        if isinstance(report, ErrorInfo):
+            if self._fail(report) and self._on_failure:
+                self._on_failure(report)
+            return
+        self.stats = report.stats
+        with self._lock:
+            for update in report.updates:
+                try:
+                    self._apply(update)
+                except Exception as error:  # A failure ends one request.
+                    log.exception("could not deliver a request's tokens")
+                    self._cut_short(update.key, ErrorInfo(code=ErrorCode.INTERNAL, message=repr(error)))
+
+    def _apply(self, update: Update) -> None:
+        answer = self._answers.get(update.key)
+        if answer is None or update.choice not in answer.open:
+            return  # Made after a stop string or an abort.
+        answer.update(update)
+        if update.choice not in answer.open:
+            self._open_choices -= 1
+            if not update.finish_reason:
+                self._link.send([Abort(update.key, update.choice)])
+            if not answer.open:
+                self._answers.pop(update.key, None)
+
+    def _cut_short(self, key: int, error: ErrorInfo | None) -> None:
+        if answer := self._answers.pop(key, None):
+            self._open_choices -= len(answer.open)
+            self._link.send([Abort(key)])
+            answer.cut_short(error)
+
+    def _fail(self, error: ErrorInfo) -> bool:
+        """Returns whether this was the first failure."""
+        with self._lock:
+            if self.failure:
+                return False
+            self.failure = error
+            for key in list(self._answers):
+                self._cut_short(key, error)
+            return True

@@ -1,0 +1,69 @@
+"""The blocking API."""
+
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, Self
+
+from octavo.api.base import BaseLLM, Params, gather_all, raise_if_failed
+from octavo.api.completion import Completion
+from octavo.api.frontend import Messages, Prompt
+from octavo.api.streams import Events
+from octavo_protocol import Delta, Request, SamplingParams
+
+
+class LLM(BaseLLM):
+    """A loaded model. Calls from several threads are batched together."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: Params = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> list[Completion]:
+        """Continues each prompt, text or token ids. Always returns a list, in the prompts' order."""
+        return self._complete(self._requests(prompts, params, priority=priority, cache_salt=cache_salt))
+
+    def chat(
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> Completion:
+        """The assistant's next turn."""
+        request = self._chat_request(
+            messages, params, chat_template_kwargs, priority=priority, cache_salt=cache_salt
+        )
+        return self._complete([request])[0]
+
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> Generator[Delta, None, None]:
+        """The answer to a prompt or a chat, as it is made. Closing the generator stops the work."""
+        request = self._stream_request(
+            prompt, params, chat_template_kwargs, priority=priority, cache_salt=cache_salt
+        )
+        with Events(self._frontend, [request]) as events:
+            for _, event in events:
+                raise_if_failed(event)
+                if isinstance(event, Delta):
+                    yield event
+
+    def _complete(self, requests: list[Request]) -> list[Completion]:
+        with Events(self._frontend, requests) as events:
+            return gather_all(requests, events)

@@ -1,0 +1,1 @@
+"""Settings, and the search for plugins."""

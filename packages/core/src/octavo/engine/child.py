@@ -1,0 +1,52 @@
+"""The main program of an engine's own process. Its argument is a socket to the parent."""
+
+import contextlib
+import logging
+import logging.handlers
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+from octavo.engine.link import Inbox
+
+
+class _Parent:
+    def __init__(self, descriptor: int) -> None:
+        self.connection = Connection(descriptor)
+        self._lock = threading.Lock()
+
+    def put_nowait(self, message: object) -> None:
+        """Named for logging's QueueHandler: records go to the parent, which alone writes the log."""
+        with self._lock, contextlib.suppress(OSError):
+            self.connection.send(message)
+
+    def listen(self, inbox: Inbox) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                inbox.put(self.connection.recv())
+        # The parent is gone, however it went. Leave at once, even while loading.
+        os._exit(0)
+
+
+def main() -> None:
+    # These reach the whole process group, but only the parent knows when its requests have drained.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    parent = _Parent(int(sys.argv[1]))
+    folder, settings, log_level = parent.connection.recv()
+    logging.basicConfig(format="%(message)s", handlers=[logging.handlers.QueueHandler(parent)])
+    for name in ("octavo", "octavo_backend"):
+        logging.getLogger(name).setLevel(log_level)
+    inbox = Inbox()
+    threading.Thread(target=parent.listen, args=[inbox], daemon=True).start()
+
+    from octavo.engine.serve import serve
+
+    serve(folder, settings, inbox, parent.put_nowait, threading.Event())
+    sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

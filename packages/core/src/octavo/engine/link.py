@@ -1,0 +1,99 @@
+"""Where the engine runs: on a thread of this process, or in a child that cannot outlive it.
+
+Both start loading when built, take commands without waiting, and call `receive` from a thread of their own.
+"""
+
+import contextlib
+import logging
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from octavo.config.settings import EngineSettings
+from octavo.engine.messages import Command, EngineInfo, Report
+from octavo_protocol import ErrorCode, ErrorInfo, OctavoError
+
+Inbox = queue.SimpleQueue[Sequence[Command] | None]
+"""None tells the engine to end."""
+
+
+class _Link:
+    def __init__(self, receive: Callable[[Report], None]) -> None:
+        self._receive = receive
+        self._inbox = Inbox()
+        self._ready: Future[EngineInfo] = Future()
+
+    def wait_until_ready(self) -> EngineInfo:
+        return self._ready.result()
+
+    def send(self, commands: Sequence[Command]) -> None:
+        self._inbox.put(commands)
+
+    def _deliver(self, message: EngineInfo | Report) -> None:
+        if isinstance(message, EngineInfo):
+            self._ready.set_result(message)
+        elif isinstance(message, ErrorInfo) and not self._ready.done():
+            self._ready.set_exception(OctavoError.from_info(message))
+        else:
+            self._receive(message)
+
+
+class EngineThread(_Link):
+    def __init__(self, folder: Path, settings: EngineSettings, receive: Callable[[Report], None]) -> None:
+        super().__init__(receive)
+        # Imported here and not on the thread: transformers' lazy modules break if two threads race to them.
+        from octavo.engine.serve import serve
+
+        self._closed = threading.Event()
+        arguments = (folder, settings, self._inbox, self._deliver, self._closed)
+        self._thread = threading.Thread(target=serve, args=arguments, name="octavo-engine", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+
+class EngineProcess(_Link):
+    def __init__(self, folder: Path, settings: EngineSettings, receive: Callable[[Report], None]) -> None:
+        super().__init__(receive)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # A fresh interpreter needs no __main__ guard. -P keeps the working folder off its path.
+            command = [sys.executable, "-P", "-m", "octavo.engine.child", str(theirs.fileno())]
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        self._connection = Connection(ours.detach())
+        self._connection.send((folder, settings, logging.getLogger("octavo").getEffectiveLevel()))
+        for job in (self._write, self._read):
+            threading.Thread(target=job, name="octavo-link", daemon=True).start()
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._process.kill()
+        self._process.wait()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):  # The reader reports a dead engine.
+            while (commands := self._inbox.get()) is not None:
+                self._connection.send(commands)
+
+    def _read(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                message = self._connection.recv()
+                if isinstance(message, logging.LogRecord):
+                    logging.getLogger(message.name).handle(message)
+                else:
+                    self._deliver(message)
+        status = self._process.wait()
+        cause = f"signal {-status}" if status < 0 else f"status {status}"
+        cure = " If the system killed it for memory, lower --kv-cache-size." if status == -9 else ""
+        self._deliver(ErrorInfo(code=ErrorCode.UNAVAILABLE, message=f"the engine ended with {cause}.{cure}"))

@@ -1,0 +1,98 @@
+"""What the front end and the engine tell each other. Private to the core, so free to change."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from octavo_protocol import ErrorInfo, FinishReason, KVLayout, Request, TopLogprobs
+
+
+@dataclass(frozen=True)
+class Submit:
+    """A checked request whose sampling parameters have no None left, but for the logprob counts."""
+
+    key: int
+    request: Request
+    stop_tokens: frozenset[int]
+    """The request's own, and the model's unless it ignores them."""
+    drawable: int
+    """Ids from here on are padding of the model's that the tokenizer does not know."""
+
+
+@dataclass(frozen=True)
+class Abort:
+    key: int
+    index: int | None = None
+    """One choice, or all."""
+
+
+@dataclass(frozen=True)
+class ResetPrefixCache:
+    pass
+
+
+Command = Submit | Abort | ResetPrefixCache
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """Sent once, when the engine is ready."""
+
+    device: str
+    kernels: str
+    exact: bool
+    dtype: str
+    vocab_size: int
+    max_context: int
+    max_running: int
+    max_batch_tokens: int
+    kv_layout: KVLayout
+    kv_blocks: int
+    honours_priority: bool
+
+
+class Score(NamedTuple):
+    token: int
+    logprob: float
+    top: TopLogprobs | None
+
+
+class Opening(NamedTuple):
+    """What is known once a choice's prompt has run."""
+
+    cached_tokens: int
+    queue_seconds: float
+    prompt_scores: list[Score]
+
+
+class Update(NamedTuple):
+    """News of one choice."""
+
+    key: int
+    choice: int
+    scores: list[Score]
+    opening: Opening | None = None
+    finish_reason: FinishReason | None = None
+    error: ErrorInfo | None = None
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    running: int = 0
+    waiting: int = 0
+    kv_blocks_used: int = 0
+    kv_blocks_cached: int = 0
+    preemptions: int = 0
+    prompt_tokens_computed: int = 0
+    prompt_tokens_cached: int = 0
+    generated_tokens: int = 0
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class Outputs:
+    stats: EngineStats
+    updates: list[Update] = field(default_factory=list)
+
+
+Report = Outputs | ErrorInfo
+"""An error is the engine's last word."""

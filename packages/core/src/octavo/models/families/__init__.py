@@ -1,0 +1,1 @@
+"""A family turns a transformers config into a DecoderSpec."""

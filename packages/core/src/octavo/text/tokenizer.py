@@ -1,0 +1,125 @@
+"""A model's tokenizer and chat template."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from octavo.text.messages import normalize_messages
+from octavo_protocol import OctavoError
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies write a printable byte as itself, and the others as U+0100 and up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+# These would change what apply_chat_template returns, instead of reaching the template.
+_RESERVED_TEMPLATE_ARGUMENTS = frozenset(
+    {
+        "chat_template",
+        "conversation",
+        "max_length",
+        "messages",
+        "padding",
+        "return_assistant_tokens_mask",
+        "return_dict",
+        "return_tensors",
+        "tokenize",
+        "tokenizer_kwargs",
+        "truncation",
+    }
+)
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self.hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise OctavoError.invalid(
+                f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}"
+            ) from error
+        if chat_template:
+            self.hf.chat_template = chat_template.read_text("utf-8-sig")
+        self.size: int = max(self.hf.get_vocab().values()) + 1
+        added = self.hf.added_tokens_decoder
+        self.special_ids = frozenset(self.hf.all_special_ids) | {i for i in added if added[i].special}
+        self._bytes: dict[int, bytes] = {}
+        self._anchor: list[int] = self.hf.encode("a", add_special_tokens=False)
+        self._anchor_length = len(self.decode(self._anchor))
+
+    @staticmethod
+    def exists_in(folder: Path) -> bool:
+        return any((folder / name).exists() for name in _VOCABULARY_FILES)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.hf.chat_template)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise OctavoError.invalid(
+                f"the text has half of a surrogate pair at character {error.start}. Send valid Unicode."
+            ) from None
+        ids: list[int] = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        written_and_added = ids[:2] == [self.hf.bos_token_id] * 2 and not text.startswith(
+            self.hf.bos_token * 2
+        )
+        return ids[1:] if add_special_tokens and written_and_added else ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        text: str = self.hf.decode(
+            list(ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_arguments: Any) -> list[int]:
+        """The prompt for the assistant's next turn. The template alone decides on BOS."""
+        if not self.has_chat_template:
+            raise OctavoError.invalid(
+                "this model has no chat template. Send a plain prompt, or give one with --chat-template FILE.",
+                "messages",
+            )
+        if reserved := _RESERVED_TEMPLATE_ARGUMENTS & template_arguments.keys():
+            raise OctavoError.invalid(
+                f"{min(reserved)!r} cannot be passed to the chat template. Remove it.", "chat_template_kwargs"
+            )
+        conversation = normalize_messages(messages)
+        arguments = {"add_generation_prompt": not template_arguments.get("continue_final_message")}
+        try:
+            text = self.hf.apply_chat_template(conversation, tokenize=False, **arguments | template_arguments)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise OctavoError.invalid(
+                f"the chat template refused the messages: {error}", "messages"
+            ) from None
+        return self.encode(text, add_special_tokens=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text before it, which may be a part of a character."""
+        known = self._bytes.get(token)
+        if known is None:
+            known = self._bytes[token] = self._find_bytes(token)
+        return known
+
+    def _find_bytes(self, token: int) -> bytes:
+        if token >= self.size:
+            return b""
+        # After an anchor, because decoders drop the space that starts a text.
+        text = self.decode([*self._anchor, token])[self._anchor_length :]
+        if "\ufffd" in text:
+            piece: str = self.hf.convert_ids_to_tokens(token)
+            if byte := _BYTE_PIECE.fullmatch(piece):
+                return bytes.fromhex(byte[1])
+            if all(letter in _BYTE_OF_LETTER for letter in piece):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        return text.encode()
