@@ -12,7 +12,7 @@ from octavo_protocol import Delta, Request, SamplingParams
 
 
 class AsyncLLM(BaseLLM):
-    """LLM's methods as coroutines. Cancelling one stops its work. Building it blocks while the model loads."""
+    """LLM's methods as coroutines. Cancelling one stops its work. Loading the model blocks."""
 
     def __enter__(self) -> Self:
         return self

@@ -125,7 +125,8 @@ class Frontend:
         if self._open_choices + choices > limit:
             raise OctavoError(
                 ErrorCode.RESOURCE_EXHAUSTED,
-                f"the queue is full: {self._open_choices} answers are open. Retry later, or raise --max-queued.",
+                f"the queue is full: {self._open_choices} answers are open. "
+                "Retry later, or raise --max-queued.",
             )
 
     def _receive(self, report: Report) -> None:

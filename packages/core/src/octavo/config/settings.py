@@ -1,4 +1,4 @@
-"""Every setting, declared once. Keywords, flags, variables and YAML keys all come from these fields."""
+"""Every engine setting, declared once. Keywords, flags, variables and YAML keys all come from these fields."""
 
 from typing import Annotated, Literal
 
@@ -34,12 +34,3 @@ class EngineSettings(BaseModel):
     """priority (first come among equals), fcfs, or a plugin's name."""
     kv_store: str = "paged"
     """paged, or a plugin's name."""
-
-
-class ServerSettings(EngineSettings):
-    host: str = "127.0.0.1"
-    """The address to listen on."""
-    port: Annotated[int, Field(ge=0, le=65535)] = 8000
-    """The port to listen on."""
-    served_model_name: str | None = None
-    """The model's name in the API. Default: MODEL as given."""

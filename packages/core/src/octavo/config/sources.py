@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from octavo.config.settings import EngineSettings, ServerSettings
+from octavo.config.server import ServerSettings
+from octavo.config.settings import EngineSettings
 from octavo_protocol import OctavoError
 
 FILE_VERSION = 1

@@ -87,7 +87,7 @@ class Tokenizer:
         """The prompt for the assistant's next turn. The template alone decides on BOS."""
         if not self.has_chat_template:
             raise OctavoError.invalid(
-                "this model has no chat template. Send a plain prompt, or give one with --chat-template FILE.",
+                "this model has no chat template. Send a plain prompt, or use --chat-template FILE.",
                 "messages",
             )
         if reserved := _RESERVED_TEMPLATE_ARGUMENTS & template_arguments.keys():
