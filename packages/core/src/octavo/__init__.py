@@ -1,9 +1,9 @@
 """Octavo: a fast, exact and readable inference engine for language models."""
 
 from octavo.api.async_llm import AsyncLLM
-from octavo.api.completion import Choice, Completion
+from octavo.api.completion import Choice, Completion, ToolCall
 from octavo.api.llm import LLM
-from octavo_protocol import Delta, ErrorCode, Metrics, OctavoError, SamplingParams
+from octavo_protocol import Delta, ErrorCode, Metrics, OctavoError, SamplingParams, StructuredOutputs
 
 __all__ = [
     "LLM",
@@ -15,4 +15,6 @@ __all__ = [
     "Metrics",
     "OctavoError",
     "SamplingParams",
+    "StructuredOutputs",
+    "ToolCall",
 ]

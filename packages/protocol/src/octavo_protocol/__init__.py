@@ -5,6 +5,7 @@ from octavo_protocol.events import Delta, End, Event, FinishReason, Metrics, Sta
 from octavo_protocol.kv import KVLayout
 from octavo_protocol.request import Request
 from octavo_protocol.sampling import SamplingParams
+from octavo_protocol.structured import StructuredOutputs
 from octavo_protocol.wire import WIRE_VERSION, Message, decode, encode
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Request",
     "SamplingParams",
     "Start",
+    "StructuredOutputs",
     "TopLogprobs",
     "decode",
     "encode",

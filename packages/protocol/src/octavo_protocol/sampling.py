@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field, field_validator
 
 from octavo_protocol.record import record
+from octavo_protocol.structured import StructuredOutputs
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 100
@@ -52,6 +53,8 @@ class SamplingParams:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+
+    structured_outputs: StructuredOutputs | None = None
 
     logprobs: TopCount | None = None
     """How many of the likeliest tokens to report at each position. The drawn token's logprob always is."""

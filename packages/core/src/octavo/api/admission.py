@@ -7,6 +7,7 @@ from typing import Any
 
 from octavo.engine.messages import EngineInfo, Submit
 from octavo.models.generation import GenerationDefaults
+from octavo.text.grammar import to_lark
 from octavo.text.tokenizer import Tokenizer
 from octavo_protocol import OctavoError, Request, SamplingParams
 
@@ -43,7 +44,25 @@ class Admission:
                 "every token is a stop token, so min_tokens cannot be met.", "min_tokens"
             )
         filled = self._fill(params, self._room(len(request.prompt_token_ids), params))
-        return Submit(key, dataclasses.replace(request, sampling=filled), stop_tokens, self._drawable)
+        request = dataclasses.replace(request, sampling=filled)
+        return Submit(key, request, stop_tokens, self._drawable, self.grammar(params))
+
+    def grammar(self, params: SamplingParams) -> str | None:
+        """Quick for a grammar in Lark, which is what `Frontend.request` leaves in a request."""
+        if params.structured_outputs is None:
+            return None
+        if not self._has_text or not self.eos_tokens:
+            raise OctavoError.invalid(
+                "structured outputs need a model with a tokenizer and an EOS token.", "structured_outputs"
+            )
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(params, name):
+                raise OctavoError.invalid(
+                    f"{name} cannot be honoured where a grammar decides when the answer ends, "
+                    "as it does for structured outputs and enforced tool calls. Leave it out.",
+                    name,
+                )
+        return to_lark(params.structured_outputs)
 
     def _room(self, prompt_tokens: int, params: SamplingParams) -> int:
         context = self._info.max_context

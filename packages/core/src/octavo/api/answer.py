@@ -30,7 +30,8 @@ class Answer:
         self._submitted = time.monotonic()
         self._start: Start | None = None
         self.open = {
-            index: _OpenChoice(Detokenizer(tokenizer, self._params)) for index in range(self._params.n)
+            index: _OpenChoice(Detokenizer(tokenizer, self._params, self._request.marker_token_ids))
+            for index in range(self._params.n)
         }
 
     def update(self, update: Update) -> None:

@@ -5,9 +5,11 @@ from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any, Self
 
 from octavo.api.base import BaseLLM, Params, gather_all, raise_if_failed
-from octavo.api.completion import Completion
+from octavo.api.chat import prepare_chat
+from octavo.api.completion import Completion, split_turns
 from octavo.api.frontend import Messages, Prompt
 from octavo.api.streams import AsyncEvents
+from octavo.text.tools import ToolChoice, Tools
 from octavo_protocol import Delta, Request, SamplingParams
 
 
@@ -44,19 +46,26 @@ class AsyncLLM(BaseLLM):
         messages: Messages,
         params: SamplingParams | None = None,
         *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
     ) -> Completion:
-        request = await asyncio.to_thread(
-            self._chat_request,
+        chat = await asyncio.to_thread(
+            prepare_chat,
+            self._frontend,
             messages,
             params,
-            chat_template_kwargs,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            template_arguments=chat_template_kwargs,
             priority=priority,
             cache_salt=cache_salt,
         )
-        return (await self._complete([request]))[0]
+        return split_turns((await self._complete([chat.request]))[0], chat.new_parser)
 
     async def stream(
         self,

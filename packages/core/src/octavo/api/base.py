@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, cast
 
+from octavo.api.chat import prepare_chat
 from octavo.api.completion import Completion, gather
 from octavo.api.frontend import Frontend, Messages, Prompt
 from octavo.api.streams import Tagged
@@ -52,16 +53,6 @@ class BaseLLM:
             )
         return [self._frontend.request(prompt, one, **fields) for prompt, one in zip(many, each, strict=True)]
 
-    def _chat_request(
-        self,
-        messages: Messages,
-        params: SamplingParams | None,
-        template_arguments: Mapping[str, Any] | None,
-        **fields: Any,
-    ) -> Request:
-        ids = self._frontend.tokenizer.encode_chat(messages, **template_arguments or {})
-        return self._frontend.request(ids, params, **fields)
-
     def _stream_request(
         self,
         prompt: Prompt | Messages,
@@ -70,7 +61,10 @@ class BaseLLM:
         **fields: Any,
     ) -> Request:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self._chat_request(cast("Messages", prompt), params, template_arguments, **fields)
+            messages = cast("Messages", prompt)
+            return prepare_chat(
+                self._frontend, messages, params, template_arguments=template_arguments, **fields
+            ).request
         if template_arguments:
             raise OctavoError.invalid("chat_template_kwargs need messages, not a plain prompt.")
         return self._frontend.request(cast("Prompt", prompt), params, **fields)

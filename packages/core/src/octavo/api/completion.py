@@ -1,10 +1,21 @@
 """A finished request, gathered from its events."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any
 
+from octavo.text.parser import TurnParser
+from octavo.text.parts import CallArguments, CallStart, Reasoning, Text
 from octavo_protocol import Delta, End, Event, FinishReason, Metrics, OctavoError, Request, Start, TopLogprobs
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON text. It is incomplete if the answer was cut off."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +29,19 @@ class Choice:
     finish_reason: FinishReason
     stop_reason: str | int | None
     metrics: Metrics
+    reasoning: str | None = None
+    """From `chat`, whose `text` leaves out the reasoning and the calls."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to the chat before the next call."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: v for key, v in extras.items() if v}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +79,27 @@ def gather(request: Request, events: Iterable[Event]) -> Completion:
         prompt_logprobs=list(start.prompt_logprobs) if start.prompt_logprobs else None,
         prompt_top_logprobs=list(start.prompt_top_logprobs) if start.prompt_top_logprobs else None,
     )
+
+
+def split_turns(completion: Completion, new_parser: Callable[[], TurnParser]) -> Completion:
+    choices = [_split_turn(choice, new_parser()) for choice in completion.choices]
+    return replace(completion, **vars(choices[0]), choices=choices)
+
+
+def _split_turn(choice: Choice, parser: TurnParser) -> Choice:
+    text = reasoning = ""
+    calls: list[ToolCall] = []
+    for part in parser.feed(choice.text) + parser.finish():
+        match part:
+            case Text():
+                text += part.text
+            case Reasoning():
+                reasoning += part.text
+            case CallStart():
+                calls.append(ToolCall(id=part.id, name=part.name, arguments=""))
+            case CallArguments():
+                calls[-1] = replace(calls[-1], arguments=calls[-1].arguments + part.text)
+    return replace(choice, text=text, reasoning=reasoning or None, tool_calls=calls)
 
 
 def _choice(deltas: list[Delta], end: End, with_top: bool) -> Choice:

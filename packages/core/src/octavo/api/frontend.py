@@ -1,5 +1,7 @@
 """The one generation path: protocol requests in, stream events out. Every API is a thin layer over it."""
 
+import dataclasses
+import functools
 import itertools
 import logging
 import operator
@@ -16,8 +18,10 @@ from octavo.engine.link import EngineProcess, EngineThread
 from octavo.engine.messages import Abort, EngineStats, Report, ResetPrefixCache, Update
 from octavo.models.folder import find_model
 from octavo.models.generation import GenerationDefaults
+from octavo.text.grammar import check_grammar
+from octavo.text.style import ChatStyle, recognise
 from octavo.text.tokenizer import Tokenizer
-from octavo_protocol import ErrorCode, ErrorInfo, OctavoError, Request, SamplingParams
+from octavo_protocol import ErrorCode, ErrorInfo, OctavoError, Request, SamplingParams, StructuredOutputs
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -69,8 +73,12 @@ class Frontend:
             )
         return self._tokenizer
 
+    @functools.cached_property
+    def chat_style(self) -> ChatStyle:
+        return recognise(self.tokenizer)
+
     def request(self, prompt: Prompt, params: SamplingParams | None = None, **fields: Any) -> Request:
-        """Text is tokenized, which takes a while if it is long; ids are taken as they are."""
+        """Tokenizes text and compiles structured outputs, which can take a while. Ids stay as they are."""
         if isinstance(prompt, str):
             ids = self.tokenizer.encode(prompt) if prompt else []
         else:
@@ -81,7 +89,8 @@ class Frontend:
         if not ids:
             raise OctavoError.invalid("the prompt is empty. Send at least one token.", "prompt")
         try:
-            return Request(prompt_token_ids=tuple(ids), sampling=params or SamplingParams(), **fields)
+            sampling = self._compile(params or SamplingParams())
+            return Request(prompt_token_ids=tuple(ids), sampling=sampling, **fields)
         except ValidationError as error:
             raise OctavoError.from_validation(error) from None
 
@@ -112,6 +121,13 @@ class Frontend:
     def close(self) -> None:
         self._fail(ErrorInfo(code=ErrorCode.UNAVAILABLE, message="the engine was closed."))
         self._link.close()
+
+    def _compile(self, params: SamplingParams) -> SamplingParams:
+        grammar = self._admission.grammar(params)
+        if grammar is None:
+            return params
+        check_grammar(grammar)
+        return dataclasses.replace(params, structured_outputs=StructuredOutputs(grammar=grammar))
 
     def _check_queue(self, choices: int) -> None:
         if self.settings.max_queued is None:

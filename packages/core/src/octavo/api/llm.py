@@ -4,9 +4,11 @@ from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Self
 
 from octavo.api.base import BaseLLM, Params, gather_all, raise_if_failed
-from octavo.api.completion import Completion
+from octavo.api.chat import prepare_chat
+from octavo.api.completion import Completion, split_turns
 from octavo.api.frontend import Messages, Prompt
 from octavo.api.streams import Events
+from octavo.text.tools import ToolChoice, Tools
 from octavo_protocol import Delta, Request, SamplingParams
 
 
@@ -35,15 +37,26 @@ class LLM(BaseLLM):
         messages: Messages,
         params: SamplingParams | None = None,
         *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
     ) -> Completion:
-        """The assistant's next turn."""
-        request = self._chat_request(
-            messages, params, chat_template_kwargs, priority=priority, cache_salt=cache_salt
+        """The assistant's next turn. Messages and tools are as in OpenAI's Chat Completions."""
+        chat = prepare_chat(
+            self._frontend,
+            messages,
+            params,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            template_arguments=chat_template_kwargs,
+            priority=priority,
+            cache_salt=cache_salt,
         )
-        return self._complete([request])[0]
+        return split_turns(self._complete([chat.request])[0], chat.new_parser)
 
     def stream(
         self,

@@ -16,6 +16,16 @@ class Submit:
     """The request's own, and the model's unless it ignores them."""
     drawable: int
     """Ids from here on are padding of the model's that the tokenizer does not know."""
+    grammar: str | None = None
+    """Its structured outputs, in llguidance's Lark syntax."""
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What grammars are matched against. Sent once, before the first request that has one."""
+
+    tokenizer_json: str
+    eos_tokens: frozenset[int]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import codecs
 from collections import deque
+from collections.abc import Container
 
 from octavo.text.tokenizer import Tokenizer
 from octavo_protocol import SamplingParams
@@ -12,10 +13,13 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Detokenizer:
     """`push` tokens, `take` what can be sent. A character cut off by the answer's end is dropped."""
 
-    def __init__(self, tokenizer: Tokenizer | None, params: SamplingParams) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, params: SamplingParams, markers: Container[int] = ()
+    ) -> None:
         self.stop: str | None = None
         self._tokenizer = tokenizer
         self._params = params
+        self._markers = markers
         self._utf8 = _Utf8Decoder("replace")
         self._pushed = 0
         self._held = ""
@@ -46,7 +50,8 @@ class Detokenizer:
     def _bytes_of(self, token: int, is_stop_token: bool) -> bytes:
         if self._tokenizer is None or (is_stop_token and not self._params.include_stop_str_in_output):
             return b""
-        if self._params.skip_special_tokens and token in self._tokenizer.special_ids:
+        is_skipped = token in self._tokenizer.special_ids and token not in self._markers
+        if is_skipped and self._params.skip_special_tokens:
             return b""
         return self._tokenizer.token_bytes(token)
 

@@ -1,8 +1,11 @@
 """Chat messages as clients send them, turned into what templates expect."""
 
+import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from octavo.text.grammar import check_depth
 from octavo_protocol import ErrorCode, OctavoError
 
 
@@ -19,7 +22,29 @@ def _normalize(message: Mapping[str, Any], where: str) -> dict[str, Any]:
     content = message.get("content")
     if content is None and role != "assistant":
         raise OctavoError.invalid(f"{where} needs content.", where)
-    return {**message, "role": role, "content": _text_of(content, f"{where}.content")}
+    # Templates ask whether a key is there, so a null or an empty list of calls must not be.
+    normal = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise OctavoError.invalid(f"{where}.tool_calls must be a list.", where)
+        normal["tool_calls"] = [_call(call, f"{where}.tool_calls.{n}") for n, call in enumerate(calls)]
+    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+        normal["reasoning"] = normal["reasoning_content"] = _text_of(reasoning, f"{where}.reasoning")
+    return normal | {"role": role, "content": _text_of(content, f"{where}.content")}
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    """Clients send the arguments as JSON text; templates expect their value."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise OctavoError.invalid(f"{where} needs a function with a name.", where)
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        # Text that is not JSON stays as it is: the model may have written it, and the chat must go on.
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    check_depth(arguments, where)
+    return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _text_of(content: object, where: str) -> str:

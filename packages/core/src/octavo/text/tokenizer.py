@@ -52,6 +52,12 @@ class Tokenizer:
         self.size: int = max(self.hf.get_vocab().values()) + 1
         added = self.hf.added_tokens_decoder
         self.special_ids = frozenset(self.hf.all_special_ids) | {i for i in added if added[i].special}
+        self.control_tokens: dict[str, int] = {
+            token.content: i
+            for i, token in added.items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
+        """Those that llguidance matches by id and never by text."""
         self._bytes: dict[int, bytes] = {}
         self._anchor: list[int] = self.hf.encode("a", add_special_tokens=False)
         self._anchor_length = len(self.decode(self._anchor))
@@ -85,6 +91,9 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_arguments: Any) -> list[int]:
         """The prompt for the assistant's next turn. The template alone decides on BOS."""
+        return self.encode(self.render_chat(messages, **template_arguments), add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_arguments: Any) -> str:
         if not self.has_chat_template:
             raise OctavoError.invalid(
                 "this model has no chat template. Send a plain prompt, or use --chat-template FILE.",
@@ -102,7 +111,7 @@ class Tokenizer:
             raise OctavoError.invalid(
                 f"the chat template refused the messages: {error}", "messages"
             ) from None
-        return self.encode(text, add_special_tokens=False)
+        return str(text)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text before it, which may be a part of a character."""

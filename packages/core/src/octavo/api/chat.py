@@ -1,0 +1,89 @@
+"""From a chat with tools to a request, and to the parser that reads its answer."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from octavo.api.frontend import Frontend, Messages
+from octavo.text.conversation import fit_to_template
+from octavo.text.formats import END_THINK, THINK
+from octavo.text.grammar import check_grammar, to_lark
+from octavo.text.messages import normalize_messages
+from octavo.text.parser import TurnParser, TurnShape
+from octavo.text.tools import ToolChoice, Tools, ToolUse, read_tool_use
+from octavo.text.turn_grammar import turn_grammar
+from octavo_protocol import OctavoError, Request, SamplingParams, StructuredOutputs
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    request: Request
+    shape: TurnShape
+
+    def new_parser(self) -> TurnParser:
+        """Each choice needs its own."""
+        return TurnParser(self.shape)
+
+
+def prepare_chat(
+    frontend: Frontend,
+    messages: Messages,
+    params: SamplingParams | None = None,
+    *,
+    tools: Tools | None = None,
+    tool_choice: ToolChoice | None = "auto",
+    parallel_tool_calls: bool = True,
+    template_arguments: Mapping[str, Any] | None = None,
+    **request_fields: Any,
+) -> PreparedChat:
+    """Takes OpenAI's Chat Completions forms. Tokenizes and compiles, which can take a while."""
+    params = params or SamplingParams()
+    given = dict(template_arguments or {})
+    if "tools" in given:
+        raise OctavoError.invalid("pass tools as tools, not to the chat template.", "chat_template_kwargs")
+    tokenizer, style = frontend.tokenizer, frontend.chat_style
+    use = read_tool_use(tools, tool_choice, parallel_tool_calls)
+    chat, arguments = fit_to_template(normalize_messages(messages), use.shown, style)
+    prompt = tokenizer.render_chat(chat, **given | arguments)
+    begun = chat[-1]["content"] if given.get("continue_final_message") else ""
+    shape = TurnShape(
+        reasoning=_reasoning_after(prompt, begun) if style.reasons else "none",
+        calls=style.calls if use.allowed else None,
+        names=frozenset(tool.name for tool in use.allowed),
+        calls_after_text=params.structured_outputs is None,
+    )
+    markers = [token for word in shape.markers if (token := tokenizer.control_tokens.get(word)) is not None]
+    request = frontend.request(
+        tokenizer.encode(prompt, add_special_tokens=False),
+        _constrain(params, shape, use, tokenizer.control_tokens),
+        marker_token_ids=markers,
+        **request_fields,
+    )
+    return PreparedChat(request, shape)
+
+
+def _reasoning_after(prompt: str, begun: str) -> Literal["none", "optional", "open"]:
+    """`begun` is the part of the turn that the caller wrote."""
+    if prompt.rstrip().endswith(THINK) or (THINK in begun and END_THINK not in begun):
+        return "open"
+    return "none" if begun or prompt.rstrip().endswith(END_THINK) else "optional"
+
+
+def _constrain(
+    params: SamplingParams, shape: TurnShape, use: ToolUse, control_tokens: Mapping[str, int]
+) -> SamplingParams:
+    outputs = params.structured_outputs
+    if not use.needs_grammar and (outputs is None or (shape.calls is None and shape.reasoning == "none")):
+        return params
+    answer = to_lark(outputs) if outputs else None
+    if answer is not None:
+        check_grammar(answer)  # Alone first, so that an error points into what the caller wrote.
+    try:
+        whole = StructuredOutputs(grammar=turn_grammar(shape, use, answer, control_tokens))
+    except ValidationError as error:
+        param = "tools" if use.allowed else "structured_outputs"
+        raise OctavoError.invalid(f"{param}: {OctavoError.from_validation(error)}", param) from None
+    return dataclasses.replace(params, structured_outputs=whole)
