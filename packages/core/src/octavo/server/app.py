@@ -1,0 +1,168 @@
+"""The routes."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib import metadata, resources
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from octavo.server.access import check_operator
+from octavo.server.dialects import anthropic, chat, completions, responses, tokens
+from octavo.server.dialects.anthropic_body import CountBody, MessagesBody
+from octavo.server.dialects.base import Body
+from octavo.server.dialects.responses_body import ResponsesBody
+from octavo.server.errors import Json, Refusal, error_response
+from octavo.server.exchange import Exchange
+from octavo.server.gate import Gate
+from octavo.server.openapi import describe_bodies
+from octavo.server.respond import generate, json_response, prepare
+from octavo.server.service import Service
+from octavo_protocol import OctavoError
+
+B = TypeVar("B", bound=Body)
+
+_PLAYGROUND = {
+    "/": ("index.html", "text/html"),
+    "/playground/style.css": ("style.css", "text/css"),
+    "/playground/chat.js": ("chat.js", "text/javascript"),
+    "/playground/plots.js": ("plots.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+_OPEN_PATHS = frozenset({"/health", "/ready", "/metrics", "/openapi.json", *_PLAYGROUND})
+
+
+async def _compute(exchange: Exchange, kind: type[B], work: Callable[[Exchange, B], Json]) -> Response:
+    return await prepare(exchange, kind, lambda exchange, body: json_response(work(exchange, body)))
+
+
+_POSTS: list[tuple[str, type[Body], Callable[..., Awaitable[Response]], Callable[..., Any]]] = [
+    ("/v1/chat/completions", chat.ChatBody, generate, chat.ChatReply),
+    ("/v1/completions", completions.CompletionsBody, generate, completions.CompletionsReply),
+    ("/v1/responses", ResponsesBody, generate, responses.ResponsesReply),
+    ("/v1/messages", MessagesBody, generate, anthropic.MessagesReply),
+    ("/v1/messages/count_tokens", CountBody, _compute, anthropic.count_tokens),
+    ("/tokenize", tokens.TokenizeBody, _compute, tokens.tokenize),
+    ("/detokenize", tokens.DetokenizeBody, _compute, tokens.detokenize),
+]
+
+
+def build_app(service: Service) -> ASGIApp:
+    app = FastAPI(
+        title="Octavo",
+        version=metadata.version("octavo-core"),
+        docs_url=None,  # Its page loads scripts from elsewhere.
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _no_such_route, OctavoError: _refuse},
+    )
+    for path, kind, handle, dialect in _POSTS:
+        app.post(path, name=path.strip("/"), description=kind.__doc__)(_endpoint(handle, kind, dialect))
+    describe_bodies(app, {path: kind for path, kind, *_ in _POSTS})
+    _add_model_routes(app, service)
+    _add_stored_responses(app, service)
+    _add_operations(app, service)
+    for path, (name, media_type) in _PLAYGROUND.items():
+        app.add_route(path, partial(_page, name, media_type), ["GET"], include_in_schema=False)
+    app.add_middleware(Gate, service=service, open_paths=_OPEN_PATHS)
+    if not (origins := service.settings.allowed_origins):
+        return app
+    exposed = ["x-request-id", "request-id", "retry-after", "x-octavo-skipped"]
+    return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
+
+
+def _endpoint(
+    handle: Callable[..., Awaitable[Response]], kind: type[Body], dialect: Callable[..., Any]
+) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        return await handle(request.scope["exchange"], kind, dialect)
+
+    return endpoint
+
+
+def _add_model_routes(app: FastAPI, service: Service) -> None:
+    def card() -> Json:
+        return {
+            "id": service.model_name,
+            "object": "model",
+            "created": service.created,
+            "owned_by": "octavo",
+            "max_model_len": service.frontend.info.max_context,
+        }
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card()]})
+
+    @app.get("/v1/models/{model:path}")
+    async def retrieve_model(model: str) -> Response:
+        service.check_model(model)
+        return json_response(card())
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return json_response(tokens.tokenizer_info(service.frontend))
+
+
+def _add_stored_responses(app: FastAPI, service: Service) -> None:
+    @app.get("/v1/responses/{response_id}")
+    async def retrieve_response(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream", "false") != "false":
+            raise OctavoError.invalid("a stored response cannot be streamed. Leave stream out.", "stream")
+        return json_response(service.responses.response(response_id))
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        service.responses.delete(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+
+def _add_operations(app: FastAPI, service: Service) -> None:
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health")
+    async def health() -> Response:
+        service.check_health()
+        return json_response({"status": "ok"})
+
+    @app.head("/ready", include_in_schema=False)
+    @app.get("/ready")
+    async def ready() -> Response:
+        service.check_ready()
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache(request: Request) -> Response:
+        check_operator(service, request.headers)
+        service.frontend.reset_prefix_cache()
+        return json_response({"success": True})
+
+
+async def _page(name: str, media_type: str, _: Request) -> Response:
+    content = resources.files("octavo.server").joinpath("playground", name).read_bytes()
+    return Response(content, media_type=media_type, headers=_PAGE_HEADERS)
+
+
+async def _refuse(request: Request, error: OctavoError) -> Response:
+    if exchange := request.scope.get("exchange"):
+        exchange.fail(error)
+    return error_response(error, request.scope["path"])
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    message = f"there is no route {request.method} {request.scope['path']}. /openapi.json lists the routes."
+    name = "method_not_allowed" if error.status_code == 405 else "not_found"
+    response = await _refuse(request, Refusal(error.status_code, name, message))
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,187 @@
+"""What a dialect is made of: a body, and a reply."""
+
+import difflib
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, from_json
+
+from octavo.api.streams import Tagged
+from octavo.server.errors import Json, unsupported
+from octavo.server.exchange import Exchange
+from octavo_protocol import Event, OctavoError, Request, SamplingParams
+
+MAX_ITEMS = 16384
+"""Of messages, of parts in a message, and of prompts in a batch."""
+MAX_TOOLS = 1024
+
+B = TypeVar("B", bound="Body")
+T = TypeVar("T")
+
+Items = Annotated[list[T], Field(max_length=MAX_ITEMS, fail_fast=True)]
+Tools = Annotated[list[T], Field(max_length=MAX_TOOLS, fail_fast=True)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+"""A client's word that is safe to repeat in a header or the log."""
+
+
+class Open(BaseModel):
+    """An object within a body. As everywhere, null means left out.
+
+    Unknown keys are dropped, because clients send back the messages that they got from other servers.
+    """
+
+    model_config = ConfigDict(strict=True, extra="ignore", defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: object) -> object:
+        if isinstance(value, dict):
+            return {name: item for name, item in value.items() if item is not None}
+        return value
+
+
+class Closed(Open):
+    """An object whose every key is an order, so that an unknown one is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class Body(Closed):
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    """Fields that are accepted and dropped, because they could not change the answer."""
+    neutral: ClassVar[Json] = {}
+    """Fields that are not supported, each with the one value that asks for nothing."""
+
+    model: str | None = None
+
+    @property
+    def has_grammar(self) -> bool:
+        return False
+
+
+class Extensions(Body):
+    """The fields beyond the providers' own that every dialect takes."""
+
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=MAX_ITEMS)] | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: TokenIds | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    structured_outputs: Json | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+
+    def sampling(self, constraint: Json | None = None, **own: Any) -> SamplingParams:
+        """`constraint` is the dialect's own form of `structured_outputs`."""
+        values = {name: getattr(self, name) for name in _SAMPLING_FIELDS} | own
+        if constraint:
+            if self.structured_outputs is not None:
+                raise OctavoError.invalid(
+                    "the request has both a format and structured_outputs. Keep one.", "structured_outputs"
+                )
+            values["structured_outputs"] = constraint
+        try:
+            return SamplingParams(**{name: value for name, value in values.items() if value is not None})
+        except ValidationError as error:
+            raise OctavoError.from_validation(error) from None
+
+    def request_fields(self, exchange: Exchange) -> Json:
+        return {
+            "priority": self.priority,
+            "cache_salt": self.cache_salt,
+            "request_id": exchange.request_id,
+            "trace_id": exchange.trace_id,
+        }
+
+
+_SAMPLING_FIELDS = Extensions.model_fields.keys() - {"model", "stream", "priority", "cache_salt"}
+
+
+class Reply(ABC):
+    """Built on a worker thread from an exchange and a body. It is then either streamed, or made `whole`."""
+
+    names_events: ClassVar[bool] = False
+    """Whether a chunk's `type` is also its event's name."""
+    last_frame: ClassVar[bytes] = b""
+
+    requests: list[Request]
+    streamed: bool
+
+    @abstractmethod
+    def feed(self, place: int, event: Event) -> Iterator[Json]:
+        """The chunks for an event of the request at `place`."""
+
+    def end(self) -> Iterable[Json]:
+        """The chunks that follow the last event."""
+        return ()
+
+    @abstractmethod
+    def fail(self, error: OctavoError) -> Iterable[Json]:
+        """The chunks that end a broken stream."""
+
+    @abstractmethod
+    def whole(self, events: list[Tagged]) -> Json: ...
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)
+
+
+def parse_body(kind: type[B], data: bytes | bytearray) -> B:
+    try:
+        values = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        raise OctavoError.invalid(f"the body is not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise OctavoError.invalid("the body must be a JSON object.")
+    known = kind.model_fields
+    for name, value in values.items():
+        if name not in known and name not in kind.harmless and value is not None:
+            _check_unknown(kind, name, value)
+    try:
+        return kind.model_validate({name: value for name, value in values.items() if name in known})
+    except ValidationError as error:
+        raise _explain(error, values) from None
+
+
+def _check_unknown(kind: type[Body], name: str, value: object) -> None:
+    if name not in kind.neutral:
+        near = difflib.get_close_matches(name[:100], kind.model_fields, n=1, cutoff=0.7)
+        cure = f"Did you mean {near[0]!r}?" if near else "Leave it out."
+        raise OctavoError.invalid(f"the field {name[:100]!r} is unknown or not supported. {cure}", name)
+    if value != kind.neutral[name]:
+        raise unsupported(f"{name} is not supported. Leave it out.", name)
+
+
+def _explain(error: ValidationError, values: Json) -> OctavoError:
+    """Of a union's complaints, the one that got furthest into the body."""
+    faults = error.errors(include_input=False, include_url=False, include_context=False)
+    path, fault = max(((_path(fault, values), fault) for fault in faults), key=lambda found: len(found[0]))
+    param = ".".join(path)
+    problem = "this field is unknown or not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
+    return OctavoError.invalid(f"{param}: {problem.removeprefix('Value error, ')}.", param)
+
+
+def _path(fault: ErrorDetails, value: Any) -> list[str]:
+    """A fault's place in the body, without the names that pydantic gives the members of unions."""
+    path = []
+    for step in fault["loc"]:
+        if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
+            path.append(str(step))
+            value = value[step]  # type: ignore[index]
+    last = [str(fault["loc"][-1])] if fault["type"] == "missing" else []
+    return path + last

@@ -1,0 +1,162 @@
+"""A server's life: bind, load, serve, drain. HTTP runs on a thread, and signals reach the main one."""
+
+import contextlib
+import errno
+import gc
+import ipaddress
+import logging
+import os
+import queue
+import resource
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import uvicorn
+
+from octavo.api.frontend import Frontend
+from octavo.config.server import ServerSettings
+from octavo.server.app import build_app
+from octavo.server.connection import Connection
+from octavo.server.logs import configure_logs
+from octavo.server.service import Service
+from octavo_protocol import ErrorCode, ErrorInfo, OctavoError
+
+DEFAULT_MAX_QUEUED = 4096
+_BACKLOG = 4096
+_LAST_WORDS_SECONDS = 2
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+_Stops = queue.SimpleQueue[int | ErrorInfo]
+"""Reasons to stop: a signal's number, or the engine's failure."""
+
+log = logging.getLogger(__name__)
+
+
+class _Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+
+
+def serve(model: str, settings: ServerSettings) -> int:
+    """Serves until a signal comes or the engine fails, and returns the exit status. For the main thread."""
+    configure_logs(settings)
+    if settings.max_queued is None:
+        settings = settings.model_copy(update={"max_queued": DEFAULT_MAX_QUEUED})
+    _allow_many_connections()
+    stops = _Stops()
+    with _listen(settings.host, settings.port) as listener:
+        host, port = listener.getsockname()[:2]
+        service = Service(model, settings, loopback=ipaddress.ip_address(host).is_loopback)
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        try:
+            with _on_signals(_interrupt), _serving_http(service, listener, stops):
+                log.info("Loading %s, to serve at %s", model, url)
+                frontend = Frontend(model, settings, own_process=True, on_failure=stops.put)
+                with _on_signals(stops.put), contextlib.closing(frontend):
+                    _announce(service, frontend, url)
+                    return _run(service, stops)
+        except _Interrupted as interruption:
+            return interruption.status
+
+
+def _announce(service: Service, frontend: Frontend, url: str) -> None:
+    # A full collection would walk all that transformers imported, and hold up every stream meanwhile.
+    gc.freeze()
+    service.attach(frontend)
+    if not service.loopback and not service.settings.api_key:
+        log.warning("Anyone who can reach %s can use it. Set --api-key to change that.", url)
+    log.info("Serving %s at %s", service.model_name, url)
+
+
+def _run(service: Service, stops: _Stops) -> int:
+    stop = stops.get()
+    service.draining = True
+    if service.open_requests and isinstance(stop, int):
+        log.info("Finishing %d open requests. Signal again to stop at once.", service.open_requests)
+        deadline = time.monotonic() + service.settings.drain_timeout
+        while service.open_requests and time.monotonic() < deadline:
+            with contextlib.suppress(queue.Empty):
+                stop = stops.get(timeout=0.05)
+                break
+    if isinstance(stop, ErrorInfo):
+        log.error("Stopping: %s", stop.message)
+        return 1
+    log.info("Stopping")
+    return 0
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        both = address[0] == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address[:2], family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            message = f"port {port} on {host} is already in use. Stop what uses it, or choose another --port."
+        else:
+            message = f"cannot listen on {host}, port {port}: {error}. Check --host and --port."
+        raise OctavoError(ErrorCode.UNAVAILABLE, message) from None
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+@contextlib.contextmanager
+def _serving_http(service: Service, listener: socket.socket, stops: _Stops) -> Iterator[None]:
+    config = uvicorn.Config(
+        build_app(service),
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        backlog=_BACKLOG,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=service.settings.client_timeout,  # type: ignore[arg-type]
+        timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+    )
+    server = uvicorn.Server(config)
+
+    def run() -> None:
+        try:
+            server.run([listener])
+        finally:
+            stops.put(ErrorInfo(code=ErrorCode.INTERNAL, message="the HTTP server ended."))
+
+    thread = threading.Thread(target=run, name="octavo-http", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join(_LAST_WORDS_SECONDS + 1)
+        service.tracing.flush()
+
+
+@contextlib.contextmanager
+def _on_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    before = [signal.signal(number, lambda number, _: handle(number)) for number in _SIGNALS]
+    try:
+        yield
+    finally:
+        for number, handler in zip(_SIGNALS, before, strict=True):
+            signal.signal(number, handler)
+
+
+def _interrupt(number: int) -> None:
+    interruption = _Interrupted(number)
+    # An import may swallow the exception, and a download's threads would hold up the exit.
+    last_resort = threading.Timer(_LAST_WORDS_SECONDS, os._exit, [interruption.status])
+    last_resort.daemon = True
+    last_resort.start()
+    raise interruption

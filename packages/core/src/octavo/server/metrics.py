@@ -1,0 +1,74 @@
+"""The Prometheus series of one server."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from octavo.api.frontend import Frontend
+
+_STEPS = (1, 1.5, 2, 3, 5, 7.5)
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in _STEPS]
+
+
+class ServerMetrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.requests = Counter(
+            "octavo_http_requests",
+            "Ended API requests. Status 499 is a hang-up.",
+            ["route", "status"],
+            registry=self.registry,
+        )
+        self.choices = Counter(
+            "octavo_answers", "Ended answers, by why.", ["finish_reason"], registry=self.registry
+        )
+        self.queue = self._seconds("queue_time", "Time until an answer was first scheduled.")
+        self.first_token = self._seconds("time_to_first_token", "Time until an answer's first token.")
+        self.between_tokens = self._seconds("inter_token_latency", "Time between the pieces of an answer.")
+        self.total = self._seconds("e2e_request_latency", "Time until an answer's end.")
+
+    def watch(self, frontend: Frontend) -> None:
+        self.registry.register(_EngineCollector(frontend))
+
+    def _seconds(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"octavo_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
+
+
+class _EngineCollector(Collector):
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+
+    def collect(self) -> Iterator[Metric]:
+        stats, info = self._frontend.stats, self._frontend.info
+        prompt_tokens = stats.prompt_tokens_cached + stats.prompt_tokens_computed
+        gauges = [
+            ("requests_running", "Answers in progress.", stats.running),
+            ("requests_waiting", "Answers in the queue.", stats.waiting),
+            ("kv_blocks", "Blocks in the KV cache.", info.kv_blocks),
+            ("kv_blocks_used", "Blocks held by requests.", stats.kv_blocks_used),
+            ("kv_blocks_cached", "Blocks kept for their prefix.", stats.kv_blocks_cached),
+            (
+                "kv_cache_usage_ratio",
+                "Share of blocks held by requests.",
+                stats.kv_blocks_used / info.kv_blocks,
+            ),
+            (
+                "prefix_cache_hit_ratio",
+                "Share of prompt tokens found in the cache, since the start.",
+                stats.prompt_tokens_cached / max(prompt_tokens, 1),
+            ),
+        ]
+        counters = [
+            ("preemptions", "Times that an answer gave up its blocks.", stats.preemptions),
+            ("prompt_tokens_computed", "Prompt tokens run through the model.", stats.prompt_tokens_computed),
+            ("prompt_tokens_cached", "Prompt tokens found in the cache.", stats.prompt_tokens_cached),
+            ("generated_tokens", "Tokens generated.", stats.generated_tokens),
+            ("steps", "Steps of the engine.", stats.steps),
+        ]
+        for name, meaning, value in gauges:
+            yield GaugeMetricFamily(f"octavo_{name}", meaning, value)
+        for name, meaning, value in counters:
+            yield CounterMetricFamily(f"octavo_{name}", meaning, value)

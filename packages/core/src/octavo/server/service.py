@@ -1,0 +1,58 @@
+"""What the requests of one server share."""
+
+import time
+
+from octavo.api.frontend import Frontend
+from octavo.config.server import ServerSettings
+from octavo.server.errors import Refusal
+from octavo.server.lanes import Lanes
+from octavo.server.metrics import ServerMetrics
+from octavo.server.store import ResponseStore
+from octavo.server.tracing import Tracing
+from octavo_protocol import ErrorCode, OctavoError
+
+
+class Service:
+    def __init__(self, model: str, settings: ServerSettings, *, loopback: bool) -> None:
+        self.settings = settings
+        self.model_name = settings.served_model_name or model
+        self.loopback = loopback
+        self.created = int(time.time())
+        self.metrics = ServerMetrics()
+        self.tracing = Tracing(settings.otlp_traces_endpoint)
+        self.lanes = Lanes()
+        self.responses = ResponseStore(settings.response_store_size)
+        self.draining = False
+        self.open_requests = 0
+        self._frontend: Frontend | None = None
+
+    def attach(self, frontend: Frontend) -> None:
+        self.metrics.watch(frontend)
+        self._frontend = frontend
+
+    @property
+    def frontend(self) -> Frontend:
+        self.check_health()
+        assert self._frontend
+        return self._frontend
+
+    def check_health(self) -> None:
+        if self._frontend is None:
+            raise OctavoError(ErrorCode.UNAVAILABLE, "the model is still loading. Retry soon.")
+        if self._frontend.failure:
+            raise OctavoError.from_info(self._frontend.failure)
+
+    def check_ready(self) -> None:
+        self.check_health()
+        if self.draining:
+            raise OctavoError(ErrorCode.UNAVAILABLE, "the server is shutting down. Retry later or elsewhere.")
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model_name:
+            raise Refusal(
+                404,
+                "model_not_found",
+                f"the model {name!r} is not served here. Ask for {self.model_name!r}, "
+                "or start the server with --served-model-name.",
+                "model",
+            )
