@@ -1,0 +1,92 @@
+// The C interface of the CPU kernels. cpu/library.py mirrors it.
+//
+// An op does not run when it is called: it is added to a program, which can then be run any number of
+// times, on any number of rows that its buffers hold. No result depends on that number, nor on the threads.
+#pragma once
+#include <cstdint>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+class Pool;
+struct Program;
+struct AttentionPlan;
+
+enum Dtype : int32_t { FLOAT32, BFLOAT16, FLOAT16 };
+enum Activation : int32_t { SILU, GELU, GELU_TANH, RELU };
+
+// float32 activations: rows of `heads` runs of `width`. Strides count floats.
+struct View {
+    float* data;
+    int64_t row_stride, head_stride;
+    int32_t heads, width;
+
+    float* at(int64_t row, int head = 0) const { return data + row * row_stride + head * head_stride; }
+};
+
+// A matrix in panels of 16 outputs (see formats.h), padded with zeros. So is the bias, if there is one.
+struct Packed {
+    char* data;
+    const float* bias;
+    int32_t outputs, inputs;
+    Dtype dtype;
+};
+
+// One layer's blocks of 16 tokens, as [block][kv head][keys, values]. A head is padded to a multiple of 16.
+struct LayerCache {
+    char* data;
+    Dtype dtype;
+};
+
+struct SamplingRule {
+    uint64_t key;
+    float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+    int32_t top_k, drawable, prompt_length, min_length, stop_count, bias_count;
+    const int32_t *stop_tokens, *bias_tokens;
+    const float* bias_values;
+};
+
+// One row of logits, which predicts the token after `position` of a request.
+struct Readout {
+    const SamplingRule* rule;
+    int32_t* history;
+    const uint32_t* mask;
+    int32_t mask_words, position, draws, top_count;
+    int32_t token;  // Out; -1 if no token can be drawn.
+    float logprob;  // Out.
+    int32_t* top_tokens;
+    float* top_logprobs;
+};
+
+EXPORT int octavo_supports(const char* instruction_set);
+
+EXPORT Pool* octavo_pool_new(int threads);  // Null if the system refuses that many.
+EXPORT void octavo_pool_free(Pool*);
+EXPORT Program* octavo_program_new(Pool*);
+EXPORT void octavo_program_free(Program*);
+EXPORT void octavo_program_run(Program*, int rows);
+
+// Copies source rows into outputs `first` and up. Strides count elements.
+EXPORT void octavo_pack(Program*, const void* source, Dtype, int64_t row_stride, int64_t column_stride,
+                        const Packed*, int first);
+EXPORT void octavo_embed(Program*, const int32_t* ids, const Packed*, const View* out);
+// `staging` is as large as x. Its rows, and those of `out`, are padded to whole panels.
+EXPORT void octavo_linear(Program*, const View* x, const Packed*, const View* staging, const View* out);
+
+// With a residual, x is first added to it, and the sum is what is normalized.
+EXPORT void octavo_norm(Program*, const View* x, const View* residual, const float* weight, const float* bias,
+                        float epsilon, int centered, const View* out);
+// A row of the table has `half` cosines, then as many sines.
+EXPORT void octavo_rope(Program*, const View* x, const int32_t* positions, const float* table, int half);
+// `factor` may be null.
+EXPORT void octavo_activate(Program*, const View* x, const View* factor, Activation, const View* out);
+
+EXPORT AttentionPlan* octavo_plan_new(int kv_heads, int head_size, const int32_t* tables, int64_t table_stride);
+EXPORT void octavo_plan_free(AttentionPlan*);
+EXPORT void octavo_plan_update(AttentionPlan*, int heads, int spans, const int32_t* rows, const int32_t* starts,
+                               const int32_t* counts);
+// Writes all keys and values, then attends, by the plan as it is when the program runs. A window of 0 is none.
+EXPORT void octavo_attend(Program*, AttentionPlan*, const LayerCache*, const View* q, const View* k,
+                          const View* v, float scale, int window, const View* out);
+
+// A row of logits is padded to a multiple of 16, and the padding is overwritten.
+EXPORT void octavo_sample(Program*, const View* logits, Readout*);

@@ -1,0 +1,243 @@
+// Paged attention.
+//
+// The context is cut into segments at fixed absolute positions. A query's softmax starts afresh in each, and
+// the results are merged in order. So prefill, which merges as it goes, and decode, which spreads one query's
+// segments over the threads, give the same bits.
+//
+// A block's keys are one panel, with a token to a lane. Its values are panels with a dimension to a lane.
+#include "product.h"
+#include "program.h"
+
+constexpr int BLOCK = PANEL, SEGMENT = 256, SEGMENT_BLOCKS = SEGMENT / BLOCK;
+constexpr int TASK_QUERIES = 48;  // That share one read of the keys and values.
+constexpr int MOST_HEAD_SIZE = 256;
+constexpr float LOWEST = -1e30f;  // Finite, so that differences of it are not NaN.
+
+// Queries `first` and up of one span and KV head, numbered by token and then by head within the group.
+struct Task {
+    const int32_t* table;
+    int token, position;  // Of the span's first token: its place in the batch, and in its sequence.
+    int kv_head, first, count;
+    int first_segment, end_segment;
+    int64_t partials;  // Where its results go, if they must be merged with other tasks'. Else -1.
+};
+
+struct Slot {
+    int block, offset;
+};
+
+struct AttentionPlan {
+    int kv_heads, head_size;
+    const int32_t* tables;
+    int64_t table_stride;
+
+    std::vector<Slot> slots{};
+    std::vector<Task> tasks{}, merges{};
+    std::vector<float> partials{};
+
+    int padded_size() const { return round_up(head_size, PANEL); }
+    // A partial result is the weighted values, then the highest score and the sum of the weights.
+    int partial_size() const { return padded_size() + PANEL; }
+};
+
+namespace {
+
+template <class F> struct Attention {
+    AttentionPlan* plan;
+    char* cache;
+    View q, k, v, out;
+    float scale;
+    int window;
+    int size = plan->padded_size(), stride = plan->partial_size(), group = q.heads / plan->kv_heads;
+    int64_t half_bytes = int64_t(size) * BLOCK * sizeof(typename F::Element);
+    static constexpr int VALUE_PANEL_BYTES = BLOCK / F::DEPTH * STEP_BYTES<F>;
+
+    char* keys_of(int block, int kv_head) const {
+        return cache + (int64_t(block) * plan->kv_heads + kv_head) * 2 * half_bytes;
+    }
+
+    void write(int token, int kv_head) const {
+        auto [block, offset] = plan->slots[token];
+        char *keys = keys_of(block, kv_head), *values = keys + half_bytes;
+        const float *key = k.at(token, kv_head), *value = v.at(token, kv_head);
+        for (int d = 0; d < k.width; d++) element<F>(keys, offset, d) = F::narrow(key[d]);
+        // A block's stale values meet weights of zero. Kept finite, they cannot spoil its next owner's sums.
+        for (int d = 0; d < v.width; d++) {
+            float finite = value[d] > -F::LARGEST ? std::min(value[d], F::LARGEST) : -F::LARGEST;
+            element<F>(values + d / PANEL * VALUE_PANEL_BYTES, d % PANEL, offset) = F::narrow(finite);
+        }
+    }
+
+    float* head_of(const View& view, const Task& task, int query) const {
+        return view.at(task.token + (task.first + query) / group, task.kv_head * group + (task.first + query) % group);
+    }
+    int end_of(const Task& task, int query) const { return task.position + (task.first + query) / group + 1; }
+    int start_of(const Task& task, int query) const { return window ? std::max(end_of(task, query) - window, 0) : 0; }
+
+    void clear(float* partial) const {
+        std::fill_n(partial, size, 0.f);
+        partial[size] = LOWEST, partial[size + 1] = 0;
+    }
+
+    void merge(float* total, const float* partial) const {
+        if (partial[size + 1] == 0) return;  // The query sees nothing of that segment.
+        float highest = std::max(total[size], partial[size]);
+        Vec old_share = exp2(splat(total[size] - highest)), new_share = exp2(splat(partial[size] - highest));
+        for (int i = 0; i < size; i += LANES)
+            store(total + i, fma(load(partial + i), new_share, load(total + i) * old_share));
+        total[size] = highest;
+        total[size + 1] = total[size + 1] * old_share[0] + partial[size + 1] * new_share[0];
+    }
+
+    void finish(const float* total, float* result) const {
+        float share = 1 / total[size + 1];
+        each_vector(q.width, [&](int i, int lanes) { store(result + i, load(total + i) * share, lanes); });
+    }
+
+    // Turns scores [from, to) into weights, of which only those in [start, end) are not zero.
+    void weigh(float* scores, int from, int to, int start, int end, float* weights, float* partial) const {
+        start = std::clamp(start, from, to), end = std::clamp(end, start, to);
+        std::fill(scores + from, scores + start, -INFINITY);
+        std::fill(scores + end, scores + to, -INFINITY);
+        Vec highest = splat(LOWEST), sum{};
+        for (int i = from; i < to; i += LANES) highest = max(load(scores + i), highest);
+        float top = max_lane(highest);
+        for (int i = from; i < to; i += LANES) {
+            Vec weight = exp2(load(scores + i) - top);
+            sum += weight;
+            F::store_words(weights, i, weight);
+        }
+        partial[size] = top, partial[size + 1] = sum_lanes(sum);
+    }
+
+    // The partial results of up to TILE_ROWS queries in one segment. Meanwhile it fetches `upcoming` keys.
+    void attend(const Task& task, int query, int rows, const float* queries, int segment, const char* const* keys,
+                const char* const* upcoming, float* partials) const {
+        int origin = segment * SEGMENT;
+        int first = std::max(start_of(task, query) - origin, 0) / BLOCK;
+        int last = std::min(ceil_div(std::max(end_of(task, query + rows - 1) - origin, 0), BLOCK), SEGMENT_BLOCKS);
+        if (first >= last) {
+            for (int r = 0; r < rows; r++) clear(partials + r * stride);
+            return;
+        }
+        alignas(64) float scores[TILE_ROWS][SEGMENT], weights[TILE_ROWS][SEGMENT];
+        each_tile<F>(rows, last - first, [&](auto& tile, int p) {
+            tile.clear();
+            tile.add(queries, size, keys + first + p, ceil_div(q.width, F::DEPTH), half_bytes, STEP_BYTES<F>);
+            tile.write(&scores[0][(first + p) * BLOCK], SEGMENT);
+        });
+        for (int r = 0; r < rows; r++)
+            weigh(scores[r], first * BLOCK, last * BLOCK, start_of(task, query + r) - origin,
+                  end_of(task, query + r) - origin, weights[r], partials + r * stride);
+        each_tile<F>(rows, size / PANEL, [&](auto& tile, int p) {
+            tile.clear();
+            for (int b = first; b < last; b++) {
+                const char* values[GROUP_PANELS];
+                UNROLL for (int i = 0; i < GROUP_PANELS; i++) values[i] = keys[b] + half_bytes + (p + i) * VALUE_PANEL_BYTES;
+                tile.add(&weights[0][b * BLOCK / F::VALUES_PER_WORD], SEGMENT, values, BLOCK / F::DEPTH,
+                         upcoming[b] - keys[b] - half_bytes, STEP_BYTES<F>);
+            }
+            tile.write(partials + p * PANEL, stride);
+        });
+    }
+
+    void find_keys(const Task& task, int segment, const char** keys) const {
+        int last = (end_of(task, task.count - 1) - 1) / BLOCK;
+        for (int b = 0; b < SEGMENT_BLOCKS; b++)
+            keys[b] = keys_of(task.table[std::min(segment * SEGMENT_BLOCKS + b, last)], task.kv_head);
+    }
+
+    void run(size_t index) const {
+        const Task &task = plan->tasks[index], &next = plan->tasks[std::min(index + 1, plan->tasks.size() - 1)];
+        alignas(64) float queries[TASK_QUERIES * MOST_HEAD_SIZE], own[TASK_QUERIES * (MOST_HEAD_SIZE + PANEL)];
+        alignas(64) float partials[TILE_ROWS * (MOST_HEAD_SIZE + PANEL)];
+        bool alone = task.partials < 0;
+        for (int i = 0; i < task.count; i++) {
+            to_words<F>(head_of(q, task, i), q.width, scale * LOG2_E, queries + i * size);
+            if (alone) clear(own + i * stride);
+        }
+        int tiles = ceil_div(task.count, TILE_ROWS);
+        int start = alone ? start_of(task, 0) / SEGMENT : task.first_segment;
+        for (int segment = start; segment < task.end_segment; segment++) {
+            const char *keys[SEGMENT_BLOCKS], *upcoming[SEGMENT_BLOCKS];
+            find_keys(task, segment, keys);
+            if (segment + 1 < task.end_segment) find_keys(task, segment + 1, upcoming);
+            else find_keys(next, next.first_segment, upcoming);
+            for (int t = 0; t < tiles; t++) {
+                int query = task.count * t / tiles, rows = task.count * (t + 1) / tiles - query;
+                float* results = alone ? partials : &plan->partials[task.partials + query * stride];
+                attend(task, query, rows, queries + query * size, segment, keys, t + 1 < tiles ? keys : upcoming, results);
+                for (int r = 0; alone && r < rows; r++) merge(own + (query + r) * stride, results + r * stride);
+            }
+        }
+        for (int i = 0; alone && i < task.count; i++) finish(own + i * stride, head_of(out, task, i));
+    }
+
+    void gather(const Task& task) const {
+        alignas(64) float total[MOST_HEAD_SIZE + PANEL];
+        for (int i = 0; i < task.count; i++) {
+            clear(total);
+            for (int segment = 0; segment < task.end_segment; segment++)
+                merge(total, &plan->partials[task.partials + (segment * task.count + i) * stride]);
+            finish(total, head_of(out, task, i));
+        }
+    }
+};
+
+}  // namespace
+
+AttentionPlan* octavo_plan_new(int kv_heads, int head_size, const int32_t* tables, int64_t table_stride) {
+    return new AttentionPlan{kv_heads, head_size, tables, table_stride};
+}
+
+void octavo_plan_free(AttentionPlan* plan) { delete plan; }
+
+void octavo_plan_update(AttentionPlan* plan, int heads, int spans, const int32_t* rows, const int32_t* starts,
+                        const int32_t* counts) {
+    plan->slots.clear(), plan->tasks.clear(), plan->merges.clear();
+    int group = heads / plan->kv_heads;
+    int64_t partials = 0;
+    for (int span = 0, token = 0; span < spans; token += counts[span++]) {
+        const int32_t* table = plan->tables + rows[span] * plan->table_stride;
+        int start = starts[span], queries = counts[span] * group;
+        for (int p = start; p < start + counts[span]; p++) plan->slots.push_back({table[p / BLOCK], p % BLOCK});
+        for (int kv_head = 0; kv_head < plan->kv_heads; kv_head++)
+            for (int first = 0; first < queries; first += TASK_QUERIES) {
+                int count = std::min(TASK_QUERIES, queries - first);
+                int segments = (start + (first + count - 1) / group) / SEGMENT + 1;
+                Task task{table, token, start, kv_head, first, count, 0, segments, -1};
+                if (segments == 1 || (counts[span] > 1 && queries > 2 * TILE_ROWS)) {
+                    plan->tasks.push_back(task);
+                    continue;
+                }
+                task.partials = partials;
+                plan->merges.push_back(task);
+                for (int segment = 0; segment < segments; segment++, partials += count * plan->partial_size()) {
+                    task.first_segment = segment, task.end_segment = segment + 1, task.partials = partials;
+                    plan->tasks.push_back(task);
+                }
+            }
+    }
+    if (plan->partials.size() < size_t(partials)) plan->partials.resize(partials);
+    // Tasks that read the same blocks follow each other, so a shared prefix comes from memory once.
+    std::stable_sort(plan->tasks.begin(), plan->tasks.end(), [](const Task& a, const Task& b) {
+        auto place = [](const Task& t) { return std::pair(t.kv_head, t.table[t.first_segment * SEGMENT_BLOCKS]); };
+        return place(a) < place(b);
+    });
+}
+
+void octavo_attend(Program* program, AttentionPlan* plan, const LayerCache* cache, const View* q, const View* k,
+                   const View* v, float scale, int window, const View* out) {
+    with_format(cache->dtype, [&](auto format) {
+        Attention<decltype(format)> attention{plan, cache->data, *q, *k, *v, *out, scale, window};
+        auto runs = [=] { return ceil_div(int(plan->slots.size()), BLOCK); };
+        program->phases.push_back({[=](int) { return plan->kv_heads * runs(); }, [=](int item, int) {
+                                       int first = item % runs() * BLOCK;
+                                       int end = std::min(first + BLOCK, int(plan->slots.size()));
+                                       for (int token = first; token < end; token++) attention.write(token, item / runs());
+                                   }});
+        program->phases.push_back({[=](int) { return int(plan->tasks.size()); }, [=](int item, int) { attention.run(item); }});
+        program->phases.push_back({[=](int) { return int(plan->merges.size()); },
+                                   [=](int item, int) { attention.gather(plan->merges[item]); }});
+    });
+}

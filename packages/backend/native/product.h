@@ -1,0 +1,70 @@
+// The one multiplying loop, shared by the matmul and both halves of attention.
+#pragma once
+#include <type_traits>
+
+#include "formats.h"
+
+constexpr int TILE_ROWS = ACCUMULATORS / PANEL_VECTORS < 6 ? ACCUMULATORS / PANEL_VECTORS : 6;
+constexpr int GROUP_PANELS = 4;
+
+// The sums of ROWS rows with PANELS panels, which live in registers.
+template <class F, int ROWS, int PANELS> struct Tile {
+    static constexpr int VECTORS = PANELS * PANEL_VECTORS;
+    Vec sums[ROWS][VECTORS];
+
+    INLINE void clear() {
+        UNROLL for (int r = 0; r < ROWS; r++)
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = Vec{};
+    }
+
+    INLINE void read(const float* from, int64_t stride) {
+        UNROLL for (int r = 0; r < ROWS; r++)
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = load(from + r * stride + v * LANES);
+    }
+
+    INLINE void write(float* to, int64_t stride) const {
+        UNROLL for (int r = 0; r < ROWS; r++)
+            UNROLL for (int v = 0; v < VECTORS; v++) store(to + r * stride + v * LANES, sums[r][v]);
+    }
+
+    // Adds `steps` steps. Meanwhile it asks for the memory at `ahead` bytes from each panel, `pace` bytes
+    // a step, so that what is needed next arrives while this is used.
+    INLINE void add(const float* words, int64_t stride, const char* const* panels, int steps, int64_t ahead,
+                    int pace) {
+        for (int64_t s = 0; s < steps; s++, ahead += pace) {
+            UNROLL for (int p = 0; p < PANELS; p++) __builtin_prefetch(panels[p] + ahead, 0, 2);
+            UNROLL for (int w = 0; w < F::WORDS; w++) {
+                Vec weights[VECTORS];
+                UNROLL for (int v = 0; v < VECTORS; v++)
+                    weights[v] = F::weights(panels[v / PANEL_VECTORS] + s * STEP_BYTES<F>, v % PANEL_VECTORS, w);
+                UNROLL for (int r = 0; r < ROWS; r++) {
+                    Vec word = broadcast(words + r * stride + s * F::WORDS + w);
+                    UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = F::dot(sums[r][v], weights[v], word);
+                }
+            }
+        }
+    }
+
+    // As bits, because a word may be a pair of bfloat16.
+    static INLINE Vec broadcast(const float* word) { return (Vec)(bit_cast<uint32_t>(*word) + BitVec{}); }
+};
+
+// Calls body with `n`, from 1 to MOST, as a constant.
+template <int MOST, class Body> INLINE void with_constant(int n, Body body) {
+    if constexpr (MOST > 1)
+        if (n < MOST) return with_constant<MOST - 1>(n, body);
+    body(std::integral_constant<int, MOST>{});
+}
+
+// Covers `rows` (at most TILE_ROWS) by `panels` with the widest tiles that fit: body(tile, first panel).
+template <class F, class Body> INLINE void each_tile(int rows, int panels, Body body) {
+    with_constant<TILE_ROWS>(rows, [&](auto r) {
+        constexpr int ROWS = decltype(r)::value, FIT = ACCUMULATORS / PANEL_VECTORS / ROWS;
+        constexpr int WIDEST = FIT >= GROUP_PANELS ? GROUP_PANELS : FIT >= 2 ? 2 : 1;
+        for (int first = 0; first < panels; first += WIDEST)
+            with_constant<WIDEST>(panels - first, [&](auto p) {
+                Tile<F, ROWS, decltype(p)::value> tile;
+                body(tile, first);
+            });
+    });
+}

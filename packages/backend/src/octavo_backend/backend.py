@@ -1,0 +1,155 @@
+"""The device interface, and its reference implementation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from octavo_backend import host
+from octavo_backend.cache import PagedCache
+from octavo_backend.sampling import Sampler
+from octavo_protocol import KVLayout
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix of `outputs` by `inputs`. Only the backend that prepared it knows how `data` is laid out."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm over the last dimension, or layer norm if `centered`. Tensors are float32, on the device."""
+
+    weight: Tensor
+    epsilon: float
+    bias: Tensor | None = None
+    centered: bool = False
+
+
+class Backend:
+    """Works as it is, slowly. A device overrides the facts that differ and the methods that it does faster.
+
+    The first dimension of an activation counts tokens. Its dtype is the backend's choice: here float32.
+    """
+
+    name: ClassVar[str] = "reference"
+    preference: ClassVar[int] = 0
+    """`device: auto` takes the available backend with the highest."""
+    exact: ClassVar[bool] = False
+    """Whether a row's bits are independent of the other rows, and of how a prompt was chunked."""
+
+    device = torch.device("cpu")
+    block_size = 16
+    default_batch_tokens = 256
+    default_running = 128
+    steps_in_flight = 1
+    """2 if ops return before they have run, so that the host can prepare a step during the one before."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or host.usable_cores()
+
+    @classmethod
+    def why_unavailable(cls) -> str | None:
+        """None if this backend can run here."""
+        return None
+
+    @property
+    def kernels(self) -> str:
+        """Names all that decides this backend's bits. It goes into every block's hash."""
+        return f"torch {torch.__version__}"
+
+    # Runtime
+
+    def enter_thread(self) -> None:
+        """Called once by the thread that will run the ops."""
+        torch.set_num_threads(self.threads)
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def default_cache_bytes(self, one_context: int) -> int:
+        """Called with the weights loaded. The host's memory is shared, so the cache does not take it all."""
+        return min(max(one_context, 4 << 30), self.free_memory() // 2)
+
+    def bucket(self, tokens: int, most: int) -> int | None:
+        """The size, up to `most`, of the captured step that should run these tokens; None to run uncaptured."""
+        return None
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[int], Tensor]:
+        """Returns a function that does the step again on the same buffers, and returns its result.
+
+        That function is told how many rows are in use, and may skip the others. The step calls only
+        this backend's ops and its cache's `attend`, and takes views.
+        """
+        return lambda rows: step()
+
+    def allocate(self, layout: KVLayout, blocks: int, *, heads: int, rows: int, context: int) -> PagedCache:
+        """Blocks 0 to `blocks` - 1, for `rows` sequences of up to `context` tokens with `heads` query heads."""
+        return PagedCache(layout, blocks, rows, context, self.device)
+
+    def sampler(self, history: Tensor) -> Sampler:
+        return Sampler(history)
+
+    # Ops
+
+    def prepare_weight(self, parts: Sequence[Tensor], bias: Tensor | None, dtype: torch.dtype) -> Weight:
+        """Stacks host matrices of outputs by inputs into one weight, for `linear` and `embed`."""
+        data = torch.cat([part.to(self.device, dtype) for part in parts])
+        return Weight(data, None if bias is None else bias.to(self.device, dtype), *data.shape)
+
+    def take(self, x: Tensor, rows: NDArray[np.int64]) -> Tensor:
+        """Rows of any tensor. Never part of a captured step."""
+        return x[torch.from_numpy(rows).to(self.device)]
+
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        return weight.data[ids].float()
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return functional.linear(x.to(weight.data.dtype), weight.data, weight.bias).float()
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.centered:
+            x = x - x.mean(-1, keepdim=True)
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+        return x if norm.bias is None else x + norm.bias
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        """Adds x to the residual in place, and returns the norm of the sum."""
+        return self.norm(residual.add_(x), norm)
+
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor) -> None:
+        """Rotates [tokens, heads, size] in place. A row of the table is n cosines, then n sines.
+
+        Dimension i < n is paired with i + n, and dimensions from 2n on stay as they are.
+        """
+        cos, sin = table[positions, None].chunk(2, -1)
+        a, b = x[..., : table.shape[1]].chunk(2, -1)
+        x[..., : table.shape[1]] = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    def act(self, x: Tensor, kind: Activation) -> Tensor:
+        return _ACTIVATIONS[kind](x)
+
+    def gated_act(self, x: Tensor, kind: Activation) -> Tensor:
+        """The activation of a row's first half, times its second half."""
+        gate, up = x.chunk(2, -1)
+        return self.act(gate, kind) * up

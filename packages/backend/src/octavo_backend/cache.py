@@ -1,0 +1,89 @@
+"""The tensors of a paged KV cache and attention over them, in plain torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from octavo_protocol import KVLayout
+
+
+@dataclass(frozen=True)
+class Spans:
+    """A step's tokens, end to end: span i is `counts[i]` tokens of row `rows[i]`, from position `starts[i]`."""
+
+    rows: NDArray[np.int32]
+    starts: NDArray[np.int32]
+    counts: NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    scale: float
+    window: int | None = None
+    """How many tokens a token sees, itself included."""
+
+
+class PagedCache:
+    """A row is one sequence's block table. The blocks' own layout is a subclass's secret."""
+
+    def __init__(self, layout: KVLayout, blocks: int, rows: int, context: int, device: torch.device) -> None:
+        self.layout = layout
+        self.dtype: torch.dtype = getattr(torch, layout.dtype)
+        self.tables = np.zeros((rows, -(-context // layout.block_size)), np.int32)
+        self.data = self.new_storage(blocks, device)
+
+    def new_storage(self, blocks: int, device: torch.device) -> Tensor:
+        """Indexed by layer, then by block."""
+        layers, *block = self.layout.block_shape
+        return torch.empty(layers, blocks, *block, dtype=self.dtype, device=device)
+
+    def assign(self, row: int, first: int, blocks: Sequence[int]) -> None:
+        """Sets a table's entries from `first` on."""
+        self.tables[row, first : first + len(blocks)] = blocks
+
+    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copies each source block onto its target, in order."""
+        for source, target in pairs:
+            self.data[:, target] = self.data[:, source]
+
+    def export_blocks(self, blocks: Sequence[int]) -> Tensor:
+        """A contiguous host tensor with one `layout.block_shape` for each block."""
+        return self.data[:, list(blocks)].transpose(0, 1).contiguous().cpu()
+
+    def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
+        self.data[:, list(blocks)] = data.transpose(0, 1).to(self.data.device)
+
+    def plan(self, spans: Spans) -> None:
+        """Called before each step, outside any capture."""
+        self.spans = spans
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        """Causal attention on [tokens, heads, size]. Rows past the planned tokens are padding.
+
+        Every span's keys and values are written before any is read: one span may read another's new blocks.
+        """
+        size, blocks = self.layout.block_size, self.data[layer]
+        ends = self.spans.counts.cumsum()
+        work = []
+        for row, start, count, end in zip(
+            self.spans.rows, self.spans.starts, self.spans.counts, ends, strict=True
+        ):
+            positions = torch.arange(start + count, device=q.device)
+            block = torch.from_numpy(self.tables[row]).to(q.device)[positions // size]
+            tokens, offset = slice(end - count, end), positions % size
+            blocks[block[start:], 0, offset[start:]] = k[tokens].to(self.dtype)
+            blocks[block[start:], 1, offset[start:]] = v[tokens].to(self.dtype)
+            work.append((tokens, block, offset, positions[start:, None] - positions))
+        out = q.new_zeros(q.shape)
+        for tokens, block, offset, distance in work:
+            keys, values = (blocks[block, half, offset].to(q.dtype).transpose(0, 1) for half in (0, 1))
+            visible = (distance >= 0) & (distance < (options.window or len(block)))
+            out[tokens] = functional.scaled_dot_product_attention(
+                q[tokens].transpose(0, 1), keys, values, visible, scale=options.scale, enable_gqa=True
+            ).transpose(0, 1)
+        return out

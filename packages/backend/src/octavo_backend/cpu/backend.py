@@ -1,0 +1,144 @@
+"""The ops of the `cpu` backend, as calls into the kernels."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from octavo_backend.backend import Activation, Backend, Norm, Weight
+from octavo_backend.cpu import library
+from octavo_backend.cpu.cache import CpuCache
+from octavo_backend.cpu.library import ACTIVATIONS, DTYPES, PANEL, Packed, address, view
+from octavo_backend.cpu.memory import Arena
+from octavo_backend.cpu.runtime import Runtime
+from octavo_backend.cpu.sampler import CpuSampler
+from octavo_protocol import KVLayout
+
+KERNEL_VERSION = 1
+"""Raise it with any change to the kernels that changes a bit."""
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    preference = 10
+    exact = True
+
+    def __init__(self, threads: int | None = None) -> None:
+        super().__init__(threads)
+        self._instruction_set = library.choose_instruction_set()
+        self._runtime = Runtime(self._instruction_set, self.threads)
+        self._native = self._runtime.native
+        self._weights = Arena()
+
+    @classmethod
+    def why_unavailable(cls) -> str | None:
+        if library.usable_instruction_sets():
+            return None
+        return "its kernels were not built; install a C++ compiler, then reinstall octavo-backend"
+
+    @property
+    def kernels(self) -> str:
+        return f"{self._instruction_set} v{KERNEL_VERSION}"
+
+    def enter_thread(self) -> None:
+        """Nothing to do: the kernels have their own threads, and a step gives torch's none to wake."""
+
+    def bucket(self, tokens: int, most: int) -> int:
+        # The kernels skip padding, so one recording serves every size.
+        return most
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[int], Tensor]:
+        return self._runtime.capture(step)
+
+    def allocate(self, layout: KVLayout, blocks: int, *, heads: int, rows: int, context: int) -> CpuCache:
+        return CpuCache(self._runtime, layout, blocks, heads, rows, context)
+
+    def sampler(self, history: Tensor) -> CpuSampler:
+        return CpuSampler(self._runtime, history)
+
+    def prepare_weight(self, parts: Sequence[Tensor], bias: Tensor | None, dtype: torch.dtype) -> Weight:
+        outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
+        if any(part.shape[1] != inputs for part in parts):
+            raise ValueError("the parts of a weight must have the same number of inputs")
+        padded = outputs + -outputs % PANEL
+        data = torch.from_numpy(self._weights.take(padded * (inputs + inputs % 2) * dtype.itemsize)).view(
+            dtype
+        )
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias.to(dtype).float(), (0, padded - outputs))
+        weight = Weight(data, bias, outputs, inputs)
+        first = 0
+        for part in parts:
+            source = part if part.dtype in DTYPES else part.float()
+            where = (source.data_ptr(), DTYPES[source.dtype], *source.stride())
+            self._runtime.launch(self._native.octavo_pack, len(part), *where, _packed(weight), first)
+            first += len(part)
+        return weight
+
+    def take(self, x: Tensor, rows: NDArray[np.int64]) -> Tensor:
+        return torch.from_numpy(x.numpy()[rows])
+
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        out = self._runtime.empty(len(ids), weight.inputs)
+        self._runtime.launch(
+            self._native.octavo_embed, len(ids), address(ids, torch.int32), _packed(weight), view(out)
+        )
+        return out
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        rows, inputs = x.shape
+        if inputs != weight.inputs:
+            raise ValueError(f"rows of {inputs} cannot meet a weight of {weight.inputs} inputs")
+        staging = self._runtime.empty(rows, _row_stride(inputs))
+        out = self._runtime.empty(rows, _row_stride(weight.outputs))[:, : weight.outputs]
+        self._runtime.launch(
+            self._native.octavo_linear, rows, view(x), _packed(weight), view(staging), view(out)
+        )
+        return out
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._normalize(x, None, norm)
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        return self._normalize(x, view(residual), norm)
+
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor) -> None:
+        where = (address(positions, torch.int32), address(table, torch.float32))
+        self._runtime.launch(self._native.octavo_rope, len(x), view(x), *where, table.shape[1] // 2)
+
+    def act(self, x: Tensor, kind: Activation) -> Tensor:
+        return self._activate(x, None, kind)
+
+    def gated_act(self, x: Tensor, kind: Activation) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return self._activate(gate, view(up), kind)
+
+    def _normalize(self, x: Tensor, residual: library.View | None, norm: Norm) -> Tensor:
+        out = self._runtime.empty(*x.shape)
+        how = (
+            address(norm.weight, torch.float32),
+            address(norm.bias, torch.float32),
+            norm.epsilon,
+            norm.centered,
+        )
+        self._runtime.launch(self._native.octavo_norm, len(x), view(x), residual, *how, view(out))
+        return out
+
+    def _activate(self, x: Tensor, factor: library.View | None, kind: Activation) -> Tensor:
+        out = self._runtime.empty(*x.shape)
+        self._runtime.launch(
+            self._native.octavo_activate, len(x), view(x), factor, ACTIVATIONS[kind], view(out)
+        )
+        return out
+
+
+def _packed(weight: Weight) -> Packed:
+    bias = address(weight.bias, torch.float32)
+    return Packed(weight.data.data_ptr(), bias, weight.outputs, weight.inputs, DTYPES[weight.data.dtype])
+
+
+def _row_stride(width: int) -> int:
+    """An odd number of whole panels, so that a tile's rows do not compete for one set of the L1 cache."""
+    return (-(-width // PANEL) | 1) * PANEL

@@ -1,0 +1,120 @@
+"""Chooses the compiled kernels for this processor, and mirrors native/api.h."""
+
+import ctypes
+import os
+from ctypes import c_char_p, c_float, c_int32, c_int64, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo_protocol import OctavoError
+
+VARIABLE = "OCTAVO_CPU_ISA"
+INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "neon", "generic")
+PANEL = 16
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3}
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class View(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "data"), (c_int64, "row_stride head_stride"), (c_int32, "heads width"))
+
+
+class Packed(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "data bias"), (c_int32, "outputs inputs dtype"))
+
+
+class LayerCache(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "data"), (c_int32, "dtype"))
+
+
+class Rule(ctypes.Structure):
+    _fields_ = _fields(
+        (c_uint64, "key"),
+        (c_float, "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"),
+        (c_int32, "top_k drawable prompt_length min_length stop_count bias_count"),
+        (c_void_p, "stop_tokens bias_tokens bias_values"),
+    )
+
+
+class Readout(ctypes.Structure):
+    _fields_ = _fields(
+        (c_void_p, "rule history mask"),
+        (c_int32, "mask_words position draws top_count token"),
+        (c_float, "logprob"),
+        (c_void_p, "top_tokens top_logprobs"),
+    )
+
+
+_VIEW, _PACKED, _CACHE = (ctypes.POINTER(kind) for kind in (View, Packed, LayerCache))
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
+    "supports": (c_int32, c_char_p),
+    "pool_new": (c_void_p, c_int32),
+    "pool_free": (None, c_void_p),
+    "program_new": (c_void_p, c_void_p),
+    "program_free": (None, c_void_p),
+    "program_run": (None, c_void_p, c_int32),
+    "pack": (None, c_void_p, c_void_p, c_int32, c_int64, c_int64, _PACKED, c_int32),
+    "embed": (None, c_void_p, c_void_p, _PACKED, _VIEW),
+    "linear": (None, c_void_p, _VIEW, _PACKED, _VIEW, _VIEW),
+    "norm": (None, c_void_p, _VIEW, _VIEW, c_void_p, c_void_p, c_float, c_int32, _VIEW),
+    "rope": (None, c_void_p, _VIEW, c_void_p, c_void_p, c_int32),
+    "activate": (None, c_void_p, _VIEW, _VIEW, c_int32, _VIEW),
+    "plan_new": (c_void_p, c_int32, c_int32, c_void_p, c_int64),
+    "plan_free": (None, c_void_p),
+    "plan_update": (None, c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_void_p),
+    "attend": (None, c_void_p, c_void_p, _CACHE, _VIEW, _VIEW, _VIEW, c_float, c_int32, _VIEW),
+    "sample": (None, c_void_p, _VIEW, c_void_p),
+}
+
+
+def view(x: Tensor) -> View:
+    """Of [rows, width] or [rows, heads, width]."""
+    shape, strides = x.shape, x.stride()
+    if x.dtype != torch.float32 or len(shape) not in (2, 3) or (strides[-1] != 1 and shape[-1] != 1):
+        raise TypeError(
+            f"the kernels take float32 rows that are contiguous, not {x.dtype} with strides {strides}"
+        )
+    return View(x.data_ptr(), strides[0], strides[1], shape[1] if len(shape) == 3 else 1, shape[-1])
+
+
+def address(x: Tensor | None, dtype: torch.dtype) -> int | None:
+    if x is not None and (x.dtype != dtype or not x.is_contiguous()):
+        raise TypeError(f"the kernels take a contiguous tensor of {dtype} here, not one of {x.dtype}")
+    return None if x is None else x.data_ptr()
+
+
+def _path(instruction_set: str) -> Path:
+    return Path(__file__).with_name(f"kernels_{instruction_set}.so")
+
+
+@cache
+def load(instruction_set: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_path(instruction_set)))
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, f"octavo_{name}")
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def usable_instruction_sets() -> list[str]:
+    """Those that were built and that this processor has, best first."""
+    if not _path("generic").exists():
+        return []
+    supports = load("generic").octavo_supports
+    return [name for name in INSTRUCTION_SETS if _path(name).exists() and supports(name.encode())]
+
+
+def choose_instruction_set() -> str:
+    usable = usable_instruction_sets()
+    chosen = os.environ.get(VARIABLE) or usable[0]
+    if chosen not in usable:
+        raise OctavoError.invalid(f"{VARIABLE} is {chosen!r}; here it can be one of {', '.join(usable)}.")
+    return chosen

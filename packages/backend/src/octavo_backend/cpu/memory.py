@@ -1,0 +1,68 @@
+"""Memory for the kernels: in huge pages, and taken from the system only when first touched."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from octavo_protocol import ErrorCode, OctavoError
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+_CHUNK = 256 << 20
+
+Bytes = NDArray[np.uint8]
+
+
+def reserve(size: int) -> Bytes:
+    """Zeroed. Huge pages spare a streaming kernel a TLB miss every 4 KiB."""
+    try:
+        pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise OctavoError(
+            ErrorCode.RESOURCE_EXHAUSTED, f"the system refused {size:,} bytes of memory ({error})."
+        ) from None
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    raw = np.frombuffer(pages, np.uint8)
+    return raw[-raw.ctypes.data % _HUGE_PAGE :][:size]
+
+
+class Arena:
+    """Hands out zeroed bytes back to back, so that small pieces share huge pages."""
+
+    def __init__(self) -> None:
+        self._rest: Bytes = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> Bytes:
+        if size > len(self._rest):
+            self._rest = reserve(max(size, _CHUNK))
+        piece, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
+        return piece
+
+
+class Scratch:
+    """Activations. A buffer is used again once no tensor refers to it, so a step stays in the CPU's caches."""
+
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self._owned: list[Bytes] = []
+        self._free: defaultdict[int, list[Bytes]] = defaultdict(list)
+
+    def empty(self, *shape: int) -> Tensor:
+        count = math.prod(shape)
+        size = 4 << count.bit_length()
+        if not self._free[size]:
+            self._owned.append(self._arena.take(size))
+            self._free[size].append(self._owned[-1])
+        buffer = self._free[size].pop()
+        # The tensor's storage keeps this array alive, whatever views of it are taken.
+        array = np.ndarray(shape, np.float32, buffer)
+        weakref.finalize(array, self._free[size].append, buffer).atexit = False
+        return torch.from_numpy(array)
