@@ -29,6 +29,10 @@ class BaseLLM:
     def max_context(self) -> int:
         return self._frontend.info.max_context
 
+    @property
+    def has_chat_template(self) -> bool:
+        return self._frontend.has_tokenizer and self._frontend.tokenizer.has_chat_template
+
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` would run for this text."""
         return self._frontend.tokenizer.encode(text)

@@ -40,7 +40,14 @@ class ResetPrefixCache:
     pass
 
 
-Command = Submit | Abort | ResetPrefixCache
+@dataclass(frozen=True)
+class Compiled:
+    """From the engine to itself: a request's grammar has been compiled, or has failed to."""
+
+    submit: Submit
+
+
+Command = Submit | Abort | ResetPrefixCache | Vocabulary | Compiled
 
 
 @dataclass(frozen=True)

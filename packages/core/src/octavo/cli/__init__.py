@@ -1,0 +1,30 @@
+"""The `octavo` command."""
+
+import logging
+import sys
+
+import typer
+
+from octavo.cli.chat import chat
+from octavo.cli.info import info
+from octavo.cli.run import run
+from octavo.cli.serve import serve
+from octavo_protocol import OctavoError
+
+app = typer.Typer(
+    help="A fast, exact inference engine for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (chat, run, serve, info):
+    app.command()(command)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    try:
+        app(prog_name="octavo")
+    except OctavoError as error:
+        sys.exit(f"error: {error.message}")

@@ -1,0 +1,61 @@
+"""Flags that are made from the settings' own declarations, and flags that commands share."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from octavo.config.settings import EngineSettings
+from octavo_protocol import OctavoError, SamplingParams
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")]
+Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings.")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+MaxTokens = Annotated[
+    int | None, typer.Option(help="Most tokens in an answer. Default: until the model stops.")
+]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own, or else 1.")]
+TopP = Annotated[float | None, typer.Option(help="Draw from the likeliest tokens that make up this share.")]
+TopK = Annotated[int | None, typer.Option(help="Draw from this many of the likeliest tokens.")]
+Seed = Annotated[int | None, typer.Option(help="The same seed gives the same answer.")]
+
+
+def with_settings(kind: type[EngineSettings]) -> Callable[[Command], Command]:
+    """Gives a command a flag for each setting. They arrive in its `**settings`, as None if not given."""
+
+    def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        flags = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(field))
+            for name, field in kind.model_fields.items()
+        ]
+        command.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in own + flags}
+        return command
+
+    return decorate
+
+
+def sampling_params(**values: Any) -> SamplingParams:
+    try:
+        return SamplingParams(**values)
+    except ValidationError as error:
+        raise OctavoError.from_validation(error) from None
+
+
+def _flag(field: FieldInfo) -> Any:
+    # Values stay text here, so that flags, variables and the file all go through one validation.
+    has_default = field.default not in (None, (), False)
+    text = f"{field.description} Default: {field.default}." if has_default else field.description
+    if field.annotation is bool:
+        return Annotated[bool | None, typer.Option(help=text)]
+    if typing.get_origin(field.annotation) is tuple:
+        return Annotated[list[str] | None, typer.Option(help=text, metavar="VALUE")]
+    return Annotated[str | None, typer.Option(help=text, metavar="VALUE")]

@@ -1,0 +1,41 @@
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from octavo.api.llm import LLM
+from octavo.cli import options
+from octavo.cli.output import print_answer
+from octavo.config.settings import EngineSettings
+from octavo_protocol import OctavoError
+
+
+@options.with_settings(EngineSettings)
+def run(
+    model: options.Model,
+    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The prompt; - reads standard input.")],
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    system: options.System = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    top_k: options.TopK = None,
+    seed: options.Seed = None,
+    config: options.Config = None,
+    **settings: Any,
+) -> None:
+    """Print one answer."""
+    params = options.sampling_params(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
+    )
+    text = sys.stdin.read() if prompt == "-" else prompt
+    if not text:
+        raise OctavoError.invalid("the prompt is empty. Give some text after -p.")
+    if raw and system:
+        raise OctavoError.invalid("--system needs the chat template, which --raw skips. Drop one of them.")
+    messages = [{"role": "system", "content": system}] if system else []
+    with LLM(model, config=config, **settings) as llm:
+        if not (raw or system or llm.has_chat_template):
+            print("This model has no chat template, so it continues the text.", file=sys.stderr)
+            raw = True
+        print_answer(llm.stream(text if raw else [*messages, {"role": "user", "content": text}], params), [])

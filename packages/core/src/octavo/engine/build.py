@@ -1,0 +1,152 @@
+"""From a folder and settings to a running engine: every default and limit is decided here."""
+
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from octavo.config import plugins
+from octavo.config.settings import EngineSettings
+from octavo.engine.blocks import BlockTables
+from octavo.engine.devices import choose_backend
+from octavo.engine.engine import Engine
+from octavo.engine.messages import EngineInfo
+from octavo.engine.runner import Runner
+from octavo.engine.scheduler import Scheduler
+from octavo.models.checkpoint import Checkpoint, RandomTensors
+from octavo.models.loader import Loader, read_config
+from octavo.models.rope import longest_context
+from octavo.models.spec import DecoderSpec
+from octavo_backend import Backend
+from octavo_protocol import ErrorCode, KVLayout, OctavoError
+
+log = logging.getLogger(__name__)
+
+
+def build_engine(
+    folder: Path, settings: EngineSettings, on_layer: Callable[[], None] = lambda: None
+) -> Engine:
+    """`on_layer` is called as the weights load, and may raise to give up."""
+    policy = plugins.load_plugin(plugins.SCHEDULERS, settings.scheduler, "scheduler")()
+    new_pool = plugins.load_plugin(plugins.KV_STORES, settings.kv_store, "KV store")
+    backend = choose_backend(settings.device)(settings.threads)
+    backend.enter_thread()
+
+    config, spec = read_config(folder)
+    context = _wanted_context(config, spec, settings.max_context)
+    layout = KVLayout(
+        layers=len(spec.layers),
+        kv_heads=spec.kv_heads,
+        head_size=spec.head_size,
+        block_size=backend.block_size,
+        dtype=_dtype(config, settings.dtype),
+    )
+    dtype: torch.dtype = getattr(torch, layout.dtype)
+    _check_fit(spec.parameters * dtype.itemsize, backend)
+    tensors = RandomTensors() if settings.load_format == "random" else Checkpoint(folder)
+    with _progress_bar() as bar:
+        task = bar.add_task("Loading", total=len(spec.layers))
+
+        def advance() -> None:
+            bar.advance(task)
+            on_layer()
+
+        model = Loader(spec, tensors, backend, dtype).load(config, context, advance)
+
+    blocks = _cache_blocks(settings.kv_cache_size, layout, context, backend)
+    info = EngineInfo(
+        device=backend.name,
+        kernels=backend.kernels,
+        exact=backend.exact,
+        dtype=layout.dtype,
+        vocab_size=spec.vocab_size,
+        max_context=min(context, blocks * layout.block_size),
+        max_running=settings.max_running or backend.default_running,
+        max_batch_tokens=settings.max_batch_tokens or backend.default_batch_tokens,
+        kv_layout=layout,
+        kv_blocks=blocks,
+        honours_priority=policy.honours_priority,
+    )
+    _report(info, context, backend.threads)
+    scheduler = Scheduler(
+        BlockTables(new_pool(blocks), layout.block_size),
+        policy,
+        identity=f"{folder.resolve()} {info.device} {info.kernels} {info.dtype}",
+        max_running=info.max_running,
+        max_batch_tokens=info.max_batch_tokens,
+    )
+    return Engine(info, scheduler, Runner(model, info), backend.steps_in_flight)
+
+
+def _progress_bar() -> Progress:
+    return Progress(
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+
+
+def _dtype(config: Any, setting: str) -> Any:
+    if setting != "auto":
+        return setting
+    return {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype, "float32")
+
+
+def _wanted_context(config: Any, spec: DecoderSpec, setting: int | None) -> int:
+    longest = longest_context(config, spec.max_positions)
+    if setting and setting > longest:
+        raise OctavoError.invalid(
+            f"max_context is {setting}, but this model has {longest} positions. Lower it.", "max_context"
+        )
+    return setting or spec.max_positions
+
+
+def _check_fit(weight_bytes: int, backend: Backend) -> None:
+    if weight_bytes > (free := backend.free_memory()):
+        raise OctavoError(
+            ErrorCode.RESOURCE_EXHAUSTED,
+            f"the weights need {weight_bytes:,} bytes and {free:,} are free. "
+            "Free some memory, use a 16-bit --dtype, or choose a smaller model.",
+        )
+
+
+def _cache_blocks(setting: int | None, layout: KVLayout, context: int, backend: Backend) -> int:
+    if setting and setting > (free := backend.free_memory()):
+        raise OctavoError(
+            ErrorCode.RESOURCE_EXHAUSTED,
+            f"kv_cache_size is {setting:,} bytes and {free:,} are free beside the weights. Lower it.",
+            "kv_cache_size",
+        )
+    one_context = -(-context // layout.block_size) * layout.block_bytes
+    # A tiny model's blocks are so small that the default size would hold millions of them.
+    size = setting or min(
+        backend.default_cache_bytes(one_context), max(one_context, layout.block_bytes << 17)
+    )
+    if size < layout.block_bytes:
+        raise OctavoError.invalid(
+            f"a KV cache of {size:,} bytes is less than one block of {layout.block_bytes:,}. "
+            "Raise --kv-cache-size.",
+            "kv_cache_size",
+        )
+    return size // layout.block_bytes
+
+
+def _report(info: EngineInfo, wanted_context: int, threads: int) -> None:
+    log.info(
+        "Device %s (%s), %d threads, %s; context %d; the KV cache holds %d tokens.",
+        *(info.device, info.kernels, threads, info.dtype),
+        *(info.max_context, info.kv_blocks * info.kv_layout.block_size),
+    )
+    if info.max_context < wanted_context:
+        log.warning(
+            "The KV cache holds %d tokens, so that is the context, not %d. Raise --kv-cache-size for more.",
+            info.max_context,
+            wanted_context,
+        )

@@ -1,0 +1,66 @@
+"""The loop: schedule, run, settle, with a queue of steps in flight."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.engine.messages import EngineInfo, Score, Submit, Update
+from octavo.engine.runner import Runner
+from octavo.engine.scheduler import Scheduler
+from octavo.engine.sequence import Guide
+from octavo_protocol import OctavoError
+
+
+class Engine:
+    def __init__(self, info: EngineInfo, scheduler: Scheduler, runner: Runner, depth: int) -> None:
+        """With a `depth` of 1 each step is settled at once. With 2, the next is scheduled while it runs."""
+        self.info = info
+        self.scheduler = scheduler
+        self._runner = runner
+        self._depth = depth
+        self._pending: deque[Callable[[], list[Score]]] = deque()
+
+    def add(self, submit: Submit, guides: Iterable[Guide] = ()) -> None:
+        self.scheduler.add(submit, guides)
+
+    def step(self) -> list[Update]:
+        updates: list[Update] = []
+        batch = self.scheduler.schedule()
+        if batch:
+            self._runner.forward(batch)
+            self._pending.append(self._runner.sample(batch, self._masks(updates)))
+        return updates + self._settle(keep=self._depth - 1 if batch else 0)
+
+    def _settle(self, keep: int) -> list[Update]:
+        updates = []
+        while len(self._pending) > keep:
+            updates += self.scheduler.settle(self._pending.popleft()())
+        return updates
+
+    def _masks(self, updates: list[Update]) -> dict[int, NDArray[np.int32]]:
+        """For the newest step's guided draws. Adds to `updates` what it learns on the way."""
+        batch, sequences = self.scheduler.in_flight[-1]
+        guided = [
+            (span, seq, seq.guide) for span, seq in enumerate(sequences) if seq.guide and batch.draws[span]
+        ]
+        if guided:
+            updates += self._settle(keep=0)  # A mask depends on the token before it.
+        masks = {}
+        for span, sequence, guide in guided:
+            if sequence.finished:
+                continue
+            # That token may have forced this one.
+            forced = sequence.tokens[batch.starts[span] + batch.counts[span] :]
+            try:
+                masks[batch.rows[span]] = _only(forced[0]) if forced else guide.mask()
+            except OctavoError as error:
+                updates += self.scheduler.fail(sequence.submit.key, error)
+        return masks
+
+
+def _only(token: int) -> NDArray[np.int32]:
+    mask = np.zeros(token // 32 + 1, np.uint32)
+    mask[-1] = 1 << token % 32
+    return mask.view(np.int32)

@@ -1,0 +1,119 @@
+"""Runs the scheduler's batches on a backend."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from octavo.engine.batch import Batch
+from octavo.engine.messages import EngineInfo, Score, Submit
+from octavo.models.decoder import Decoder
+from octavo_backend import Readout, SamplingRule, Spans
+
+MOST_LOGIT_BYTES = 64 << 20
+"""Scoring a prompt needs logits for every position. They are made and dropped in parts of this size."""
+
+
+class Runner:
+    def __init__(self, model: Decoder, info: EngineInfo) -> None:
+        self._model = model
+        self._backend = backend = model.backend
+        self._cache = backend.allocate(
+            info.kv_layout,
+            info.kv_blocks + 1,
+            heads=model.spec.heads,
+            rows=info.max_running,
+            context=info.max_context,
+        )
+        integers = partial(torch.zeros, dtype=torch.int32, device=backend.device)
+        # Drawn tokens go from the sampler to the next step through this, without a visit to the host.
+        self._history = integers(info.max_running, info.max_context + 1)
+        self._sampler = backend.sampler(self._history)
+        # At fixed addresses, so that a captured step can be replayed.
+        self._ids, self._positions = integers(info.max_batch_tokens), integers(info.max_batch_tokens)
+        self._captured: dict[int, Callable[[int], Tensor]] = {}
+        self._top_counts = [(0, 0)] * info.max_running  # For each row: in its prompt, and in its answer.
+        self._logit_rows = max(MOST_LOGIT_BYTES // (4 * info.vocab_size), 1)
+        self._hidden = torch.empty(0)
+
+    def forward(self, batch: Batch) -> None:
+        self._apply_changes(batch)
+        rows, starts, counts = np.array([batch.rows, batch.starts, batch.counts], np.int32)
+        ends = counts.cumsum()
+        tokens = int(ends[-1])
+        positions = np.arange(tokens) + (starts + counts - ends).repeat(counts)
+        places = rows.astype(np.int64).repeat(counts) * self._history.shape[1] + positions
+        self._ids[:tokens] = self._backend.take(self._history.view(-1), places)
+        self._positions[:tokens] = torch.from_numpy(positions)
+        self._cache.plan(Spans(rows, starts, counts))
+        self._hidden = self._step(tokens)
+
+    def sample(self, batch: Batch, masks: Mapping[int, NDArray[np.int32]]) -> Callable[[], list[Score]]:
+        """Follows `forward`. `masks` are by row. The function that it returns waits for the scores."""
+        places, readouts = [], []
+        end = 0
+        for row, start, count, reads, draws in zip(
+            batch.rows, batch.starts, batch.counts, batch.reads, batch.draws, strict=True
+        ):
+            end += count
+            rule = self._sampler.rules[row]
+            for back in range(reads, 0, -1):
+                position = start + count - back
+                top_count = self._top_counts[row][position + 1 >= rule.prompt_length]
+                places.append(end - back)
+                readouts.append(Readout(row, position, draws and back == 1, top_count, masks.get(row)))
+        parts = []
+        for first in range(0, len(places), self._logit_rows):
+            part = slice(first, first + self._logit_rows)
+            hidden = self._backend.take(self._hidden, np.array(places[part], np.int64))
+            parts.append(self._sampler.sample(self._model.logits(hidden), readouts[part]))
+        return lambda: [Score._make(sample) for wait in parts for sample in wait()]
+
+    def _apply_changes(self, batch: Batch) -> None:
+        for row, submit, choice in batch.joins:
+            params = submit.request.sampling
+            self._sampler.assign(row, _rule(submit, choice))
+            self._top_counts[row] = (params.prompt_logprobs or 0, params.logprobs or 0)
+        for row, position, tokens in batch.new_tokens:
+            self._history[row, position : position + len(tokens)] = torch.from_numpy(
+                np.array(tokens, np.int32)
+            )
+        for row, first, blocks in batch.new_blocks:
+            self._cache.assign(row, first, blocks)
+        if batch.copies:
+            self._cache.copy(batch.copies)
+
+    def _step(self, tokens: int) -> Tensor:
+        bucket = self._backend.bucket(tokens, len(self._ids))
+        if bucket is None:
+            return self._step_of(tokens)()
+        if bucket not in self._captured:
+            self._captured[bucket] = self._backend.capture(self._step_of(bucket))
+        return self._captured[bucket](tokens)
+
+    def _step_of(self, size: int) -> Callable[[], Tensor]:
+        return partial(self._model.forward, self._ids[:size], self._positions[:size], self._cache)
+
+
+def _rule(submit: Submit, choice: int) -> SamplingRule:
+    params, prompt_length = submit.request.sampling, len(submit.request.prompt_token_ids)
+    return SamplingRule(
+        seed=cast("int", params.seed),
+        choice=choice,
+        temperature=cast("float", params.temperature),
+        top_k=cast("int", params.top_k),
+        top_p=cast("float", params.top_p),
+        min_p=cast("float", params.min_p),
+        repetition_penalty=cast("float", params.repetition_penalty),
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        logit_bias=params.logit_bias,
+        prompt_length=prompt_length,
+        min_length=prompt_length + params.min_tokens,
+        stop_tokens=submit.stop_tokens,
+        drawable=submit.drawable,
+    )

@@ -1,0 +1,223 @@
+"""Each step spends a budget of tokens on the gap between what is known and what is computed.
+
+Prefill, chunks, decode, cache hits and resuming after a preemption are all cases of that.
+"""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from octavo.engine.batch import Batch
+from octavo.engine.blocks import BlockTables
+from octavo.engine.messages import EngineStats, Opening, Score, Submit, Update
+from octavo.engine.policy import Policy
+from octavo.engine.sequence import Guide, Sequence
+from octavo.engine.waiting import WaitingQueue
+from octavo_kv_cache import root_hash
+from octavo_protocol import OctavoError
+
+
+class Scheduler:
+    def __init__(
+        self, tables: BlockTables, policy: Policy, *, identity: str, max_running: int, max_batch_tokens: int
+    ) -> None:
+        """`identity` names the weights and numerics, for the blocks' hashes."""
+        self.tables = tables
+        self._policy = policy
+        self._identity = identity
+        self._budget = max_batch_tokens
+        self._free_rows = list(reversed(range(max_running)))
+
+        self._requests: dict[int, list[Sequence]] = {}
+        self._waiting = WaitingQueue()
+        self._running: list[Sequence] = []  # In order: the last is the first to be preempted.
+        self._retired: list[Sequence] = []  # Finished, but a step in flight still touches their blocks.
+        self.in_flight: deque[tuple[Batch, list[Sequence]]] = deque()
+        self._next = Batch(step=0)
+        self._settled_step = -1
+        self._arrivals = itertools.count()
+        self._preemptions = self._prompt_computed = self._prompt_cached = self._generated = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests or self.in_flight)
+
+    @property
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            kv_blocks_used=self.tables.pool.used,
+            kv_blocks_cached=self.tables.pool.cached,
+            preemptions=self._preemptions,
+            prompt_tokens_computed=self._prompt_computed,
+            prompt_tokens_cached=self._prompt_cached,
+            generated_tokens=self._generated,
+            steps=self._next.step,
+        )
+
+    def add(self, submit: Submit, guides: Iterable[Guide] = ()) -> None:
+        request = submit.request
+        rank, arrival = self._policy.rank(request), next(self._arrivals)
+        root = root_hash(self._identity, request.cache_salt)
+        choices = self._requests[submit.key] = [
+            Sequence(submit, choice, (rank, arrival, choice), root, guide)
+            for choice, guide in itertools.zip_longest(range(request.sampling.n), guides)
+        ]
+        # The others join the queue when this one has run the prompt, whose blocks they then share.
+        self._waiting.add(choices[0])
+
+    def abort(self, key: int, choice: int | None = None) -> None:
+        """A single choice can be aborted only once it has reported a token."""
+        for sequence in self._requests.get(key, ()):
+            if choice in (None, sequence.choice):
+                self._finish(sequence)
+
+    def schedule(self) -> Batch | None:
+        batch, running, size = self._next, self._running, self.tables.block_size
+        scheduled: list[Sequence] = []
+        budget, place = self._budget, 0
+        candidate = self._waiting.first()
+        while budget:
+            if candidate and (place == len(running) or candidate.order < running[place].order):
+                if self._admit(candidate, place):
+                    candidate = self._waiting.first()
+                elif self._outranks_last(candidate, place):
+                    break  # The victim must sit this step out before it can be preempted.
+                else:
+                    candidate = None
+            if place == len(running):
+                break
+            sequence = running[place]
+            start = sequence.computed
+            end = min(sequence.length, sequence.last_needed, start + budget)
+            if end > len(sequence.blocks) * size and not self.tables.grow(sequence, end, batch):
+                if not self._preempt_last():
+                    break
+                candidate = None
+                continue
+            place += 1
+            if end > start:
+                self._run(sequence, start, end, batch)
+                scheduled.append(sequence)
+                budget -= end - start
+        if not scheduled:
+            return None
+        self.in_flight.append((batch, scheduled))
+        self._next = Batch(step=batch.step + 1)
+        return batch
+
+    def settle(self, scores: list[Score]) -> list[Update]:
+        """Takes the results of the oldest step in flight: `batch.reads` scores for each span."""
+        batch, scheduled = self.in_flight.popleft()
+        self._settled_step = batch.step
+        updates = []
+        end = 0
+        for sequence, reads in zip(scheduled, batch.reads, strict=True):
+            end += reads
+            if not reads or sequence.finished:
+                continue
+            try:
+                update = sequence.accept(scores[end - reads : end])
+            except OctavoError as error:
+                updates += self.fail(sequence.submit.key, error)
+                continue
+            if update:
+                updates.append(update)
+                self._follow(sequence, update)
+        retired, self._retired = self._retired, []
+        for sequence in retired:
+            self._retire(sequence)
+        return updates
+
+    def fail(self, key: int, error: OctavoError) -> list[Update]:
+        still_open = [sequence for sequence in self._requests.get(key, ()) if not sequence.finished]
+        self.abort(key)
+        return [Update(key, sequence.choice, [], None, "error", error.info) for sequence in still_open]
+
+    def audit(self) -> None:
+        self.tables.pool.audit(sequence.blocks for sequence in self._running + self._retired)
+
+    def _run(self, sequence: Sequence, start: int, end: int, batch: Batch) -> None:
+        draws = end == sequence.length
+        reads = end - sequence.unread if end > sequence.unread else 0
+        batch.rows.append(sequence.row)
+        batch.starts.append(start)
+        batch.counts.append(end - start)
+        batch.reads.append(reads)
+        batch.draws.append(draws)
+        sequence.computed = end
+        sequence.unread += reads
+        sequence.length += draws
+        sequence.last_step = batch.step
+        if start < sequence.prompt_length:
+            sequence.prompt_step = batch.step
+            self._prompt_computed += min(end, sequence.prompt_length) - start
+        if end // self.tables.block_size > sequence.published:
+            self.tables.publish(sequence)
+
+    def _follow(self, sequence: Sequence, update: Update) -> None:
+        self._generated += len(update.scores)
+        if update.opening and sequence.choice == 0:
+            for sibling in self._requests[update.key][1:]:
+                self._waiting.add(sibling)
+        if update.finish_reason:
+            self._finish(sequence)
+        elif len(sequence.tokens) > sequence.length:  # A guide has forced tokens.
+            self._next.new_tokens.append((sequence.row, sequence.length, sequence.tokens[sequence.length :]))
+            sequence.length = len(sequence.tokens)
+
+    def _admit(self, sequence: Sequence, place: int) -> bool:
+        batch, sibling = self._next, self._requests[sequence.submit.key][0]
+        # A spare block for each running sequence, so that a newcomer is not preempted at once.
+        while not (self._free_rows and self.tables.open(sequence, sibling, len(self._running), batch)):
+            if not (self._outranks_last(sequence, place) and self._preempt_last()):
+                return False
+        self._waiting.pop()
+        self._running.insert(place, sequence)
+        sequence.row = self._free_rows.pop()
+        sequence.prompt_step = sequence.last_step = batch.step
+        batch.joins.append((sequence.row, sequence.submit, sequence.choice))
+        batch.new_tokens.append((sequence.row, 0, sequence.tokens.copy()))
+        batch.new_blocks.append((sequence.row, 0, sequence.blocks.copy()))
+        if sequence.opening is None:
+            sequence.opening = Opening(sequence.computed, time.monotonic() - sequence.arrived, [])
+            self._prompt_cached += 0 if sequence.choice else sequence.computed
+        return True
+
+    def _outranks_last(self, sequence: Sequence, place: int) -> bool:
+        return place < len(self._running) and sequence.order[0] < self._running[-1].order[0]
+
+    def _preempt_last(self) -> bool:
+        """Refuses while a step in flight touches the victim, or is about to give blocks back."""
+        if self._retired or self._running[-1].last_step > self._settled_step:
+            return False
+        victim = self._running.pop()
+        self._release(victim)
+        self._waiting.add(victim)
+        self._preemptions += 1
+        return True
+
+    def _finish(self, sequence: Sequence) -> None:
+        if sequence.finished:
+            return
+        sequence.finished = True
+        if sequence.row < 0:
+            self._waiting.discard(sequence)
+        else:
+            self._running.remove(sequence)
+            self._retire(sequence)
+        if all(choice.finished for choice in self._requests[sequence.submit.key]):
+            del self._requests[sequence.submit.key]
+
+    def _retire(self, sequence: Sequence) -> None:
+        if sequence.last_step > self._settled_step:
+            self._retired.append(sequence)
+        else:
+            self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.tables.close(sequence)
+        self._free_rows.append(sequence.row)
+        sequence.row = -1

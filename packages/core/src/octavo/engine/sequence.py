@@ -1,0 +1,107 @@
+"""One choice of one request, as the scheduler sees it."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.engine.messages import Opening, Score, Submit, Update
+from octavo_kv_cache import BlockHash
+from octavo_protocol import ErrorCode, FinishReason, OctavoError
+
+
+class Guide(Protocol):
+    """Keeps an answer within a grammar. An OctavoError from it ends that answer alone."""
+
+    def mask(self) -> NDArray[np.int32]:
+        """A bit for each token that may come next."""
+
+    def accept(self, token: int) -> list[int]:
+        """Takes a drawn token. Returns the tokens that must follow it, which it has taken too."""
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """The scheduler's work is to bring `computed` up to `length`. Its counts include steps in flight."""
+
+    submit: Submit
+    choice: int
+    order: tuple[float, int, int]
+    """The policy's rank, the arrival, the choice."""
+    root: BlockHash
+    guide: Guide | None
+
+    tokens: list[int] = field(init=False)
+    prompt_length: int = field(init=False)
+    limit: int = field(init=False)
+    """The length at which the answer is complete."""
+    last_needed: int = field(init=False)
+    """No more tokens than this are ever run: an answer's last token is only drawn."""
+    length: int = field(init=False)
+    """Known tokens, and those being drawn."""
+    computed: int = 0
+    unread: int = field(init=False)
+    """The first position whose logits are still wanted. The cache can stand in for those before it."""
+    scored: int = field(init=False)
+    """The first token whose score has not come back."""
+
+    row: int = -1
+    blocks: list[int] = field(default_factory=list)
+    hashes: list[BlockHash] = field(default_factory=list)
+    published: int = 0
+    prompt_step: int = -1
+    """The last step that may write the prompt's blocks."""
+    last_step: int = -1
+    finished: bool = False
+
+    arrived: float = field(default_factory=time.monotonic)
+    opening: Opening | None = None
+
+    def __post_init__(self) -> None:
+        params = self.submit.request.sampling
+        self.tokens = list(self.submit.request.prompt_token_ids)
+        self.length = self.prompt_length = len(self.tokens)
+        self.limit = self.length + (params.max_tokens or 0)
+        self.last_needed = max(self.limit - 1, self.length)
+        scores_prompt = params.prompt_logprobs is not None and self.choice == 0
+        self.unread = 0 if scores_prompt else self.length - 1
+        self.scored = self.unread + 1
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return self.order < other.order
+
+    def accept(self, scores: list[Score]) -> Update | None:
+        """Takes a step's scores, of drawn or known tokens. Returns news once there is any of the answer."""
+        answer: list[Score] = []
+        opening = None
+        reason: FinishReason | None = None
+        for score in scores:
+            if score.token < 0:
+                raise OctavoError(
+                    ErrorCode.INTERNAL,
+                    "no token could be drawn: the model's logits are not finite, or all tokens are forbidden. "
+                    "With float16, try --dtype bfloat16.",
+                )
+            index = self.scored
+            self.scored += 1
+            if index <= self.prompt_length:
+                assert self.opening
+                if index < self.prompt_length:
+                    self.opening.prompt_scores.append(score)
+                    continue
+                opening = self.opening
+            if index < self.limit:
+                answer.append(score)
+                if score.token in self.submit.stop_tokens:
+                    reason = "stop"
+                    break
+            if index + 1 >= self.limit:
+                reason = "length"
+                break
+            if index == len(self.tokens):
+                self.tokens.append(score.token)
+                if self.guide:
+                    self.tokens += self.guide.accept(score.token)[: self.limit - len(self.tokens)]
+        return Update(self.submit.key, self.choice, answer, opening, reason) if answer or reason else None
