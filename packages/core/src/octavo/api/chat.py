@@ -14,7 +14,7 @@ from octavo.text.grammar import check_grammar, to_lark
 from octavo.text.messages import normalize_messages
 from octavo.text.parser import TurnParser, TurnShape
 from octavo.text.tools import ToolChoice, Tools, ToolUse, read_tool_use
-from octavo.text.turn_grammar import turn_grammar
+from octavo.text.turn_grammar import check_each_tool, turn_grammar
 from octavo_protocol import OctavoError, Request, SamplingParams, StructuredOutputs
 
 
@@ -54,6 +54,7 @@ def prepare_chat(
         calls=style.calls if use.allowed else None,
         names=frozenset(tool.name for tool in use.allowed),
         calls_after_text=params.structured_outputs is None,
+        begins_with_call=use.required,
     )
     markers = [token for word in shape.markers if (token := tokenizer.control_tokens.get(word)) is not None]
     request = frontend.request(
@@ -79,11 +80,16 @@ def _constrain(
     if not use.needs_grammar and (outputs is None or (shape.calls is None and shape.reasoning == "none")):
         return params
     answer = to_lark(outputs) if outputs else None
+    param = "tools" if use.allowed else "structured_outputs"
     if answer is not None:
         check_grammar(answer)  # Alone first, so that an error points into what the caller wrote.
     try:
         whole = StructuredOutputs(grammar=turn_grammar(shape, use, answer, control_tokens))
     except ValidationError as error:
-        param = "tools" if use.allowed else "structured_outputs"
         raise OctavoError.invalid(f"{param}: {OctavoError.from_validation(error)}", param) from None
+    try:
+        check_grammar(str(whole.grammar), param)
+    except OctavoError:
+        check_each_tool(use)
+        raise
     return dataclasses.replace(params, structured_outputs=whole)

@@ -15,7 +15,7 @@ from octavo.api.admission import Admission
 from octavo.api.answer import Answer, Sink
 from octavo.config.settings import EngineSettings
 from octavo.engine.link import EngineProcess, EngineThread
-from octavo.engine.messages import Abort, EngineStats, Report, ResetPrefixCache, Update
+from octavo.engine.messages import Abort, EngineStats, Report, ResetPrefixCache, Update, Vocabulary
 from octavo.models.folder import find_model
 from octavo.models.generation import GenerationDefaults
 from octavo.text.grammar import check_grammar
@@ -49,6 +49,7 @@ class Frontend:
         self._open_choices = 0
         self._keys = itertools.count()
         self._lock = threading.RLock()
+        self._shared_vocabulary = False
 
         self.folder = find_model(model, settings.revision, weights=settings.load_format != "random")
         self._link = (EngineProcess if own_process else EngineThread)(self.folder, settings, self._receive)
@@ -57,6 +58,9 @@ class Frontend:
             self._tokenizer = Tokenizer(self.folder, settings.chat_template) if has_tokenizer else None
             self.info = self._link.wait_until_ready()
             self._admission = Admission(self.info, GenerationDefaults.read(self.folder), self._tokenizer)
+            # Reading a vocabulary holds the engine's GIL for a moment: a server spends it before any stream.
+            if own_process and self._tokenizer and self._admission.eos_tokens:
+                self._share_vocabulary()
         except BaseException:
             self.close()
             raise
@@ -97,6 +101,8 @@ class Frontend:
     def submit(self, requests: Sequence[Request], sinks: Iterable[Sink]) -> list[int]:
         """Starts all of the requests together, or raises and starts none. Returns keys for `abort`."""
         submits = [self._admission.admit(next(self._keys), request) for request in requests]
+        if any(submit.grammar for submit in submits):
+            self._share_vocabulary()
         choices = sum(request.sampling.n for request in requests)
         with self._lock:
             if self.failure:
@@ -127,7 +133,14 @@ class Frontend:
         if grammar is None:
             return params
         check_grammar(grammar)
+        self._share_vocabulary()
         return dataclasses.replace(params, structured_outputs=StructuredOutputs(grammar=grammar))
+
+    def _share_vocabulary(self) -> None:
+        with self._lock:
+            if not self._shared_vocabulary:
+                self._link.send([Vocabulary(self.tokenizer.to_json(), self._admission.eos_tokens)])
+                self._shared_vocabulary = True
 
     def _check_queue(self, choices: int) -> None:
         if self.settings.max_queued is None:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from octavo.engine.messages import Compiled, Submit, Vocabulary
-from octavo_protocol import OctavoError
+from octavo_protocol import ErrorCode, OctavoError
 
 _COMPILING_THREADS = 4  # A slow grammar takes one, and leaves the rest to others.
 _KEPT_GRAMMARS = 32
@@ -19,7 +19,9 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 class GrammarGuide:
     """One choice's place in its grammar. Its next mask is begun as soon as its last token is known."""
 
-    def __init__(self, matcher: LLMatcher, first_mask: NDArray[np.int32], drawable: int, masks: Executor) -> None:
+    def __init__(
+        self, matcher: LLMatcher, first_mask: NDArray[np.int32], drawable: int, masks: Executor
+    ) -> None:
         self._matcher = matcher
         self._drawable = drawable
         self._masks = masks
@@ -46,7 +48,7 @@ class GrammarGuide:
 
 
 class Grammars:
-    """For the engine's thread alone. `announce` is called on another, and must bring its argument to `take`."""
+    """For the engine's thread alone. `announce` is called on another, and must lead to `take`."""
 
     def __init__(self, announce: Callable[[Compiled], None]) -> None:
         self._announce = announce
@@ -70,7 +72,11 @@ class Grammars:
     def take(self, compiled: Compiled) -> list[GrammarGuide] | None:
         """A guide for each choice, or None if the request was aborted meanwhile. Raises if it has none."""
         future = self._pending.pop(compiled.submit.key, None)
-        return future.result() if future else None
+        if future is None:
+            return None
+        if (error := future.exception()) and not isinstance(error, OctavoError):
+            raise OctavoError(ErrorCode.INTERNAL, f"the grammar could not be compiled: {error!r}")
+        return future.result()
 
     def close(self) -> None:
         for threads in (self._compiling, self._masks):
@@ -89,12 +95,32 @@ class Grammars:
         return matcher, _next_mask(matcher, drawable)
 
 
+class _Speller:
+    """Tokenizes forced text. The model's tokenizer alone may normalize it, or find a control token in it."""
+
+    bos_token_id = None
+
+    def __init__(self, plain: LLTokenizer) -> None:
+        self._plain = plain
+        self.eos_token_id = plain.eos_token
+        self.tokens = [plain.decode_bytes([token]) for token in range(plain.vocab_size)]
+        self.special_token_ids = list(filter(plain.is_special_token, range(plain.vocab_size)))
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = self._plain.tokenize_bytes(text)
+        if self._plain.decode_bytes(tokens) == text and not any(map(self._plain.is_special_token, tokens)):
+            return tokens
+        return self._plain.greedy_tokenize(text.decode())
+
+
 def _build_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+    eos = sorted(vocabulary.eos_tokens)
     try:
         if not vocabulary.tokenizer_json:  # llguidance would take it for a path.
             raise ValueError("it has no tokenizer.json form.")
-        return LLTokenizer(vocabulary.tokenizer_json, eos_token=sorted(vocabulary.eos_tokens))
-    except ValueError as error:
+        plain = LLTokenizer(vocabulary.tokenizer_json, eos_token=eos, slices=[])
+        return LLTokenizer(TokenizerWrapper(_Speller(plain)), eos_token=eos)
+    except BaseException as error:  # A panic in Rust is no Exception.
         raise OctavoError.invalid(
             f"this model's tokenizer cannot be used with grammars: {error}", "structured_outputs"
         ) from None

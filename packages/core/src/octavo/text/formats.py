@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 THINK, END_THINK = "<think>", "</think>"
 PYTHON_TAG = "<|python_tag|>"
@@ -63,7 +63,7 @@ MISTRAL_LIST = CallFormat(
     separator=", ",
     closing="]",
 )
-MISTRAL_SPACED_LIST = CallFormat(**vars(MISTRAL_LIST) | {"opening": "[TOOL_CALLS] ["})
+MISTRAL_SPACED_LIST = replace(MISTRAL_LIST, opening="[TOOL_CALLS] [")
 MISTRAL_NAMED = CallFormat(
     name="Mistral named", opening="[TOOL_CALLS]", head="", middle="[ARGS]", separator="[TOOL_CALLS]"
 )

@@ -1,21 +1,38 @@
 """Structured outputs as grammars in llguidance's Lark syntax, and the checks that they must pass."""
 
+import functools
 import json
 import re
+import signal
+import subprocess
+import sys
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from octavo_protocol import OctavoError, StructuredOutputs
+from octavo.text import grammar_trial
+from octavo_protocol import ErrorCode, OctavoError, StructuredOutputs
 
 MAX_SCHEMA_DEPTH = 64
+
+# llguidance recurses, with up to 1 KiB of stack for each character, and an overflow ends the process.
+# So a longer grammar is first tried in another.
+_SAFE_LENGTH = 2048
 
 # With one way to space it, JSON cannot trail off into whitespace, and the text between values is forced.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _IGNORED_RULE_OPTION = re.compile(r"(?m)^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(temperature|stop)[ \t]*=")
 _SOURCE_LINE = re.compile(r"\s*(\d+ \||\^+$)")
 _PARAM = "structured_outputs"
+
+# llguidance's formats allow the year 0, a 29th of February in any year and a 60th second. Parsers do not.
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_DATE = rf"({_YEAR}-((0[13-9]|1[0-2])-\d\d|02-([01]\d|2[0-8]))|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_TIME = r"\d\d:\d\d:[0-5]\d[0-9.:Z+-]*"
+_REAL_DATES = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
+_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def to_lark(outputs: StructuredOutputs) -> str:
@@ -37,7 +54,7 @@ def json_rule(schema: dict[str, Any], param: str) -> str:
     if "x-guidance" in schema:
         raise OctavoError.invalid(f"{param}: the keyword x-guidance is not supported. Remove it.", param)
     check_depth(schema, param)
-    whole = {**schema, "x-guidance": _JSON_OPTIONS}
+    whole = {**_with_real_dates(schema), "x-guidance": _JSON_OPTIONS}
     return f"%json {json.dumps(whole, ensure_ascii=False, separators=(',', ':'))}"
 
 
@@ -53,7 +70,8 @@ def check_depth(value: object, param: str) -> None:
 
 def check_grammar(lark: str, param: str = _PARAM) -> None:
     """Compiles it, which may take a while but lets other threads run."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(_unicode(lark, param))
+    validate = LLMatcher.validate_grammar_with_warnings if len(lark) <= _SAFE_LENGTH else _validate_apart
+    failed, messages = validate(_unicode(lark, param))
     # A warning means that a part would not be enforced, unless it is on token ids: the engine checks those.
     problems = [message for message in messages if failed or not message.startswith("no tokenizer")]
     if problems:
@@ -62,10 +80,41 @@ def check_grammar(lark: str, param: str = _PARAM) -> None:
         )
 
 
+@functools.lru_cache(64)
+def _validate_apart(lark: str) -> tuple[bool, list[str]]:
+    command = [sys.executable, "-P", grammar_trial.__file__]
+    trial = subprocess.run(command, input=lark.encode(), capture_output=True, check=False)
+    if trial.returncode in (-signal.SIGKILL, -signal.SIGXCPU):
+        return True, [f"it takes more than {grammar_trial.CPU_SECONDS} seconds to compile"]
+    if trial.returncode in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
+        return True, ["its chain of rules or references is too deep"]
+    if trial.returncode or not trial.stdout:
+        raise OctavoError(ErrorCode.INTERNAL, f"the grammar's check failed with status {trial.returncode}.")
+    failed, messages = json.loads(trial.stdout)
+    return failed, messages
+
+
 def _reason(message: str) -> str:
     """llguidance's complaint in one line, less its quote of the grammar and its advice on options."""
     text = " ".join(line.strip() for line in message.splitlines() if not _SOURCE_LINE.match(line))
-    return text.rpartition("failed to compile JSON schema: ")[2].partition(". Enable '")[0][:400]
+    text = text.rpartition("failed to compile JSON schema: ")[2].partition(". Enable '")[0]
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
+
+
+def _with_real_dates(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_with_real_dates(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _NAMED_SUBSCHEMAS and isinstance(value, dict):
+            copy[keyword] = {name: _with_real_dates(inner) for name, inner in value.items()}
+        elif keyword not in ("const", "enum"):
+            copy[keyword] = _with_real_dates(value)
+    if isinstance(schema.get("format"), str) and schema["format"] in _REAL_DATES:
+        copy.setdefault("pattern", _REAL_DATES[schema["format"]])
+    return copy
 
 
 def _own_grammar(source: str) -> str:

@@ -6,7 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from octavo.text.formats import CALL_ID, END_THINK, MARKER, PYTHON_TAG, THINK, CallFormat
+from octavo.text.formats import (
+    CALL_ID,
+    END_THINK,
+    LLAMA_FUNCTION,
+    LLAMA_JSON,
+    MARKER,
+    PYTHON_TAG,
+    THINK,
+    CallFormat,
+)
 from octavo.text.parts import CallArguments, CallStart, Part, Reasoning, Text
 from octavo.text.reader import Reader, Reading
 from octavo.text.tools import TOOL_NAME
@@ -23,6 +32,8 @@ class TurnShape:
     calls: CallFormat | None = None
     names: frozenset[str] = frozenset()
     calls_after_text: bool = True
+    begins_with_call: bool = False
+    """Then a call that is cut off before its name is not text."""
 
     @property
     def markers(self) -> list[str]:
@@ -66,7 +77,11 @@ class TurnParser:
             yield from reader.skip("\n", most=2)
         text = self._emitter(Text)
         if calls := shape.calls:
-            yield from self._run_of_calls(calls)
+            called = yield from self._run_of_calls(calls)
+            if not called and shape.begins_with_call:
+                return
+            if not called and calls is LLAMA_JSON:  # A prompt can make Llama use its other form.
+                yield from self._run_of_calls(LLAMA_FUNCTION)
             marker = calls.marker
             while shape.calls_after_text and calls.opening and (yield from reader.until([marker], text)):
                 if not (yield from self._run_of_calls(calls)):
@@ -87,7 +102,21 @@ class TurnParser:
             yield from reader.take(calls.tail.removeprefix("}"))
         if self._calls > before:
             yield from reader.take(calls.closing)
+            yield from self._drop_remains(calls)
         return self._calls > before
+
+    def _drop_remains(self, calls: CallFormat) -> Reading[None]:
+        """What is left at the very end is no text if it is blank, or the markup of a cut-off call."""
+        reader, start = self._reader, self._reader.at
+        yield from reader.skip()
+        rest = ""
+        ways = [calls.tail.removeprefix("}"), (calls.separator or "") + calls.head]
+        while letter := (yield from reader.peek()):
+            rest += letter
+            reader.at += 1
+            if not any(_could_begin(rest, way.lstrip()) for way in ways):
+                reader.at = start
+                return
 
     def _lead_in(self, calls: CallFormat, follows_call: bool) -> Reading[bool]:
         reader = self._reader
@@ -192,6 +221,12 @@ class TurnParser:
 
     def _emitter(self, kind: Callable[[str], Part]) -> Callable[[str], None]:
         return lambda text: self._parts.append(kind(text))
+
+
+def _could_begin(text: str, markup: str) -> bool:
+    """Whether the text is a prefix of the markup followed by a name."""
+    name = text.removeprefix(markup)
+    return markup.startswith(text) or (name != text and bool(TOOL_NAME.fullmatch(name)))
 
 
 def _load(text: str) -> object:

@@ -42,8 +42,7 @@ class Reader:
     def take(self, expected: str) -> Reading[bool]:
         """Reads `expected` and any whitespace before it, or else nothing. Its own spaces may differ."""
         start = self.at
-        yield from self.skip()
-        for letter in expected:
+        for letter in expected and f" {expected}":
             if letter in SPACE:
                 yield from self.skip()
             elif (yield from self.peek()) == letter:

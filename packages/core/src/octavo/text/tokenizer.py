@@ -60,6 +60,7 @@ class Tokenizer:
         """Those that llguidance matches by id and never by text."""
         self._bytes: dict[int, bytes] = {}
         self._anchor: list[int] = self.hf.encode("a", add_special_tokens=False)
+        self._adds_bos: bool = self.hf.encode("a")[:1] == [self.hf.bos_token_id]
         self._anchor_length = len(self.decode(self._anchor))
 
     @staticmethod
@@ -78,9 +79,7 @@ class Tokenizer:
                 f"the text has half of a surrogate pair at character {error.start}. Send valid Unicode."
             ) from None
         ids: list[int] = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        written_and_added = ids[:2] == [self.hf.bos_token_id] * 2 and not text.startswith(
-            self.hf.bos_token * 2
-        )
+        written_and_added = self._adds_bos and ids[:2] == [self.hf.bos_token_id] * 2
         return ids[1:] if add_special_tokens and written_and_added else ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -112,6 +111,11 @@ class Tokenizer:
                 f"the chat template refused the messages: {error}", "messages"
             ) from None
         return str(text)
+
+    def to_json(self) -> str:
+        """As a tokenizer.json, with the tokens that other files add. Empty if it has no such form."""
+        backend = getattr(self.hf, "backend_tokenizer", None)
+        return str(backend.to_str()) if backend else ""
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text before it, which may be a part of a character."""

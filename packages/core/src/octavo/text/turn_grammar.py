@@ -1,5 +1,6 @@
 """One grammar for an assistant's whole turn: its reasoning, then calls or an answer."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from octavo.text.parser import TurnShape
 from octavo.text.tools import Tool, ToolUse
 from octavo_protocol import OctavoError
 
+_JSON_WORD = re.compile(r'\{|"[^"]*"|[:,] ')
 _MAY_ADD_PROPERTIES = {"patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
@@ -63,6 +65,8 @@ class _Writer:
         run = self.rule("call", " | ".join(each))
         if use.parallel and calls.separator:
             run += f" ({self.fixed(calls.separator)} call)*"
+            # Or else a model that ends its last call with a newline would be made to call again.
+            run += ' "\\n"?' * calls.separator.startswith("\n")
         run += f" {self.fixed(calls.closing)}"
         if not calls.opening:
             return self._unmarked(run, free_text)
@@ -77,11 +81,21 @@ class _Writer:
         return f"{tag} {run}" + (r" | /\s*[^{<\s](?s:.*)/" if free_text else "")
 
     def _call(self, number: int, tool: Tool, calls: CallFormat, required: bool) -> str:
-        schema = _arguments_schema(tool) if required or tool.strict else {"type": "object"}
-        arguments = json_rule(schema, tool.param)
-        check_grammar(f"start: {arguments}", tool.param)
-        name = self.fixed(calls.head + tool.name + calls.middle)
+        arguments = _arguments_rule(tool, required)
+        head = calls.head + tool.name + calls.middle
+        # The lexer never goes back, so a head that could also begin an answer in JSON is cut as JSON is.
+        name = self.fixed(head) if calls.opening else " ".join(map(literal, _JSON_WORD.findall(head)))
         return f"{name} {self.rule(f'arguments_{number}', arguments)} {self.fixed(calls.tail)}"
+
+
+def check_each_tool(use: ToolUse) -> None:
+    """Slower than checking the whole, but its error names the tool."""
+    for tool in use.allowed:
+        check_grammar(f"start: {_arguments_rule(tool, use.required)}", tool.param)
+
+
+def _arguments_rule(tool: Tool, required: bool) -> str:
+    return json_rule(_arguments_schema(tool) if required or tool.strict else {"type": "object"}, tool.param)
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
