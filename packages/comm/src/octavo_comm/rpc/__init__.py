@@ -1,0 +1,1 @@
+"""gRPC: the handshake and releases of every built-in transport, and blocks between hosts."""

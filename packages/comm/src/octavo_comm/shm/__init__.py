@@ -1,0 +1,1 @@
+"""Shared memory: blocks between two processes of one Linux host."""
