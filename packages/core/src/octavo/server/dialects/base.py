@@ -12,11 +12,11 @@ from pydantic_core import ErrorDetails, from_json
 from octavo.api.streams import Tagged
 from octavo.server.errors import Json, unsupported
 from octavo.server.exchange import Exchange
+from octavo.text.tools import MAX_TOOLS
 from octavo_protocol import Event, OctavoError, Request, SamplingParams
 
 MAX_ITEMS = 16384
 """Of messages, of parts in a message, and of prompts in a batch."""
-MAX_TOOLS = 1024
 
 B = TypeVar("B", bound="Body")
 T = TypeVar("T")

@@ -1,0 +1,27 @@
+import os
+import re
+import subprocess
+
+# Most generated bodies would otherwise be refused for their model's name alone.
+HOOKS = """
+import schemathesis
+
+@schemathesis.hook
+def before_call(context, case, kwargs):
+    if isinstance(case.body, dict):
+        case.body.pop("model", None)
+"""
+
+
+def test_schemathesis_finds_no_server_error(start_tiny, tmp_path):
+    (tmp_path / "hooks.py").write_text(HOOKS)
+    with start_tiny("--max-context", 512) as server:
+        command = ["schemathesis", "run", f"{server.ready().url}/openapi.json", "--max-time", "120"]
+        options = ["--checks", "not_a_server_error", "--suppress-health-check", "all"]
+        environment = os.environ | {"SCHEMATHESIS_HOOKS": "hooks.py"}
+        subprocess.run([*command, *options], cwd=tmp_path, env=environment, check=True)
+        # A stream that fails has had its 200 already, so the log is checked too.
+        assert not re.search(r"status=5\d\d|Traceback", server.log)
+        for route in ("completions", "chat/completions", "responses", "messages"):
+            assert f"POST /v1/{route} status=200" in server.log
+        server.wait_until_idle()
