@@ -27,16 +27,17 @@ INSTRUCTION_SETS = {
 
 def compile_library(name: str, flags: str) -> Path | None:
     library = TARGET / f"kernels_{name}.so"
-    library.unlink(missing_ok=True)
+    unfinished = library.with_stem(f"{library.stem}_{os.getpid()}")
     # One unit, because parsing the intrinsics' header is most of the compile time.
     unit = "".join(f'#include "{source}"\n' for source in sorted(ROOT.glob("native/*.cpp")))
     options = f"{os.environ.get('CXX', 'c++')} {FLAGS} {flags} -shared -fPIC -fvisibility=hidden -x c++ -"
     try:
-        subprocess.run([*shlex.split(options), "-o", library], input=unit, text=True, check=True)
+        subprocess.run([*shlex.split(options), "-o", unfinished], input=unit, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
         print(f"warning: the {name} kernels were not built: {error}", file=sys.stderr)
+        library.unlink(missing_ok=True)
         return None
-    return library
+    return unfinished.replace(library)  # A running process keeps the library that it has mapped.
 
 
 def compile_all(only: list[str]) -> list[Path]:

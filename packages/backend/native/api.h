@@ -66,11 +66,14 @@ EXPORT void octavo_program_free(Program*);
 EXPORT void octavo_program_run(Program*, int rows);
 
 // Copies source rows into outputs `first` and up. Strides count elements.
-EXPORT void octavo_pack(Program*, const void* source, Dtype, int64_t row_stride, int64_t column_stride,
-                        const Packed*, int first);
+EXPORT void octavo_pack(Program*, const void* source, Dtype, int64_t row_stride, int64_t column_stride, const Packed*,
+                        int first);
 EXPORT void octavo_embed(Program*, const int32_t* ids, const Packed*, const View* out);
 // `staging` is as large as x. Its rows, and those of `out`, are padded to whole panels.
 EXPORT void octavo_linear(Program*, const View* x, const Packed*, const View* staging, const View* out);
+// Two matmuls of one dtype, with a gated activation between them whose width is a whole number of panels.
+EXPORT void octavo_gated_mlp(Program*, const View* x, const Packed* first, const Packed* second, Activation,
+                             const View* staging, const View* inner, const View* out);
 
 // With a residual, x is first added to it, and the sum is what is normalized.
 EXPORT void octavo_norm(Program*, const View* x, const View* residual, const float* weight, const float* bias,
@@ -85,8 +88,8 @@ EXPORT void octavo_plan_free(AttentionPlan*);
 EXPORT void octavo_plan_update(AttentionPlan*, int heads, int spans, const int32_t* rows, const int32_t* starts,
                                const int32_t* counts);
 // Writes all keys and values, then attends, by the plan as it is when the program runs. A window of 0 is none.
-EXPORT void octavo_attend(Program*, AttentionPlan*, const LayerCache*, const View* q, const View* k,
-                          const View* v, float scale, int window, const View* out);
+EXPORT void octavo_attend(Program*, AttentionPlan*, const LayerCache*, const View* q, const View* k, const View* v,
+                          float scale, int window, const View* out);
 
 // A row of logits is padded to a multiple of 16, and the padding is overwritten.
 EXPORT void octavo_sample(Program*, const View* logits, Readout*);

@@ -22,8 +22,9 @@ struct Task {
     int64_t partials;  // Where its results go, if they must be merged with other tasks'. Else -1.
 };
 
-struct Slot {
-    int block, offset;
+// Tokens that follow each other in the batch and in one block.
+struct Write {
+    int token, count, block, offset;
 };
 
 struct AttentionPlan {
@@ -31,7 +32,7 @@ struct AttentionPlan {
     const int32_t* tables;
     int64_t table_stride;
 
-    std::vector<Slot> slots{};
+    std::vector<Write> writes{};
     std::vector<Task> tasks{}, merges{};
     std::vector<float> partials{};
 
@@ -56,15 +57,36 @@ template <class F> struct Attention {
         return cache + (int64_t(block) * plan->kv_heads + kv_head) * 2 * half_bytes;
     }
 
-    void write(int token, int kv_head) const {
-        auto [block, offset] = plan->slots[token];
+    // Scattered stores would wait for their lines one at a time.
+    void fetch_for_write(size_t item) const {
+        if (item >= plan->writes.size() * plan->kv_heads) return;
+        const Write& write = plan->writes[item / plan->kv_heads];
+        char* keys = keys_of(write.block, item % plan->kv_heads);
+        for (int line = 0; line < half_bytes; line += 64) __builtin_prefetch(keys + line, 1);
+        for (int d = 0; d < size; d += PANEL)
+            for (int token = write.offset; token < write.offset + write.count; token++)
+                __builtin_prefetch(&element<F>(keys + half_bytes + d / PANEL * VALUE_PANEL_BYTES, 0, token), 1);
+    }
+
+    void write(size_t item) const {
+        fetch_for_write(item), fetch_for_write(item + 1);
+        auto [first, count, block, offset] = plan->writes[item / plan->kv_heads];
+        int kv_head = item % plan->kv_heads;
         char *keys = keys_of(block, kv_head), *values = keys + half_bytes;
-        const float *key = k.at(token, kv_head), *value = v.at(token, kv_head);
-        for (int d = 0; d < k.width; d++) element<F>(keys, offset, d) = F::narrow(key[d]);
-        // A block's stale values meet weights of zero. Kept finite, they cannot spoil its next owner's sums.
-        for (int d = 0; d < v.width; d++) {
-            float finite = value[d] > -F::LARGEST ? std::min(value[d], F::LARGEST) : -F::LARGEST;
-            element<F>(values + d / PANEL * VALUE_PANEL_BYTES, d % PANEL, offset) = F::narrow(finite);
+        alignas(64) typename F::Element key[MOST_HEAD_SIZE], value[MOST_HEAD_SIZE];
+        for (int token = first; token < first + count; token++, offset++) {
+            each_vector(k.width, [&](int i, int lanes) {
+                narrow<F>(load(k.at(token, kv_head) + i, lanes), key + i);
+                // A block's stale values meet weights of zero. Kept finite, they cannot spoil its next owner's sums.
+                narrow<F>(min(max(load(v.at(token, kv_head) + i, lanes), splat(-F::LARGEST)), splat(F::LARGEST)),
+                          value + i);
+            });
+            for (int d = 0; d < k.width; d += F::DEPTH)
+                memcpy(&element<F>(keys, offset, d), key + d, F::DEPTH * sizeof *key);
+            for (int d = 0; d < v.width; d += PANEL) {
+                auto* lanes = &element<F>(values + d / PANEL * VALUE_PANEL_BYTES, 0, offset);
+                for (int i = 0; i < std::min(PANEL, v.width - d); i++) lanes[i * F::DEPTH] = value[d + i];
+            }
         }
     }
 
@@ -100,19 +122,20 @@ template <class F> struct Attention {
         std::fill(scores + from, scores + start, -INFINITY);
         std::fill(scores + end, scores + to, -INFINITY);
         Vec highest = splat(LOWEST), sum{};
-        for (int i = from; i < to; i += LANES) highest = max(load(scores + i), highest);
+        _Pragma("GCC unroll 4") for (int i = from; i < to; i += LANES) highest = max(load(scores + i), highest);
         float top = max_lane(highest);
-        for (int i = from; i < to; i += LANES) {
-            Vec weight = exp2(load(scores + i) - top);
+        _Pragma("GCC unroll 4") for (int i = from; i < to; i += LANES) {
+            Vec weight = F::exp2_for_words(load(scores + i) - top);
             sum += weight;
             F::store_words(weights, i, weight);
         }
         partial[size] = top, partial[size + 1] = sum_lanes(sum);
     }
 
-    // The partial results of up to TILE_ROWS queries in one segment. Meanwhile it fetches `upcoming` keys.
+    // The partial results of up to TILE_ROWS queries in one segment. Meanwhile it fetches any `upcoming` keys.
     void attend(const Task& task, int query, int rows, const float* queries, int segment, const char* const* keys,
                 const char* const* upcoming, float* partials) const {
+        int pace = upcoming ? STEP_BYTES<F> : 0;
         int origin = segment * SEGMENT;
         int first = std::max(start_of(task, query) - origin, 0) / BLOCK;
         int last = std::min(ceil_div(std::max(end_of(task, query + rows - 1) - origin, 0), BLOCK), SEGMENT_BLOCKS);
@@ -123,7 +146,7 @@ template <class F> struct Attention {
         alignas(64) float scores[TILE_ROWS][SEGMENT], weights[TILE_ROWS][SEGMENT];
         each_tile<F>(rows, last - first, [&](auto& tile, int p) {
             tile.clear();
-            tile.add(queries, size, keys + first + p, ceil_div(q.width, F::DEPTH), half_bytes, STEP_BYTES<F>);
+            tile.add(queries, size, keys + first + p, ceil_div(q.width, F::DEPTH), half_bytes, pace);
             tile.write(&scores[0][(first + p) * BLOCK], SEGMENT);
         });
         for (int r = 0; r < rows; r++)
@@ -133,9 +156,9 @@ template <class F> struct Attention {
             tile.clear();
             for (int b = first; b < last; b++) {
                 const char* values[GROUP_PANELS];
-                UNROLL for (int i = 0; i < GROUP_PANELS; i++) values[i] = keys[b] + half_bytes + (p + i) * VALUE_PANEL_BYTES;
+        UNROLL for (int i = 0; i < GROUP_PANELS; i++) values[i] = keys[b] + half_bytes + (p + i) * VALUE_PANEL_BYTES;
                 tile.add(&weights[0][b * BLOCK / F::VALUES_PER_WORD], SEGMENT, values, BLOCK / F::DEPTH,
-                         upcoming[b] - keys[b] - half_bytes, STEP_BYTES<F>);
+                         pace ? upcoming[b] - keys[b] - half_bytes : 0, pace);
             }
             tile.write(partials + p * PANEL, stride);
         });
@@ -166,7 +189,7 @@ template <class F> struct Attention {
             for (int t = 0; t < tiles; t++) {
                 int query = task.count * t / tiles, rows = task.count * (t + 1) / tiles - query;
                 float* results = alone ? partials : &plan->partials[task.partials + query * stride];
-                attend(task, query, rows, queries + query * size, segment, keys, t + 1 < tiles ? keys : upcoming, results);
+                attend(task, query, rows, queries + query * size, segment, keys, t ? nullptr : upcoming, results);
                 for (int r = 0; alone && r < rows; r++) merge(own + (query + r) * stride, results + r * stride);
             }
         }
@@ -194,13 +217,14 @@ void octavo_plan_free(AttentionPlan* plan) { delete plan; }
 
 void octavo_plan_update(AttentionPlan* plan, int heads, int spans, const int32_t* rows, const int32_t* starts,
                         const int32_t* counts) {
-    plan->slots.clear(), plan->tasks.clear(), plan->merges.clear();
+    plan->writes.clear(), plan->tasks.clear(), plan->merges.clear();
     int group = heads / plan->kv_heads;
     int64_t partials = 0;
     for (int span = 0, token = 0; span < spans; token += counts[span++]) {
         const int32_t* table = plan->tables + rows[span] * plan->table_stride;
         int start = starts[span], queries = counts[span] * group;
-        for (int p = start; p < start + counts[span]; p++) plan->slots.push_back({table[p / BLOCK], p % BLOCK});
+        for (int p = start, end = start + counts[span]; p < end; p = round_up(p + 1, BLOCK))
+            plan->writes.push_back({token + p - start, std::min(round_up(p + 1, BLOCK), end) - p, table[p / BLOCK], p % BLOCK});
         for (int kv_head = 0; kv_head < plan->kv_heads; kv_head++)
             for (int first = 0; first < queries; first += TASK_QUERIES) {
                 int count = std::min(TASK_QUERIES, queries - first);
@@ -230,12 +254,8 @@ void octavo_attend(Program* program, AttentionPlan* plan, const LayerCache* cach
                    const View* v, float scale, int window, const View* out) {
     with_format(cache->dtype, [&](auto format) {
         Attention<decltype(format)> attention{plan, cache->data, *q, *k, *v, *out, scale, window};
-        auto runs = [=] { return ceil_div(int(plan->slots.size()), BLOCK); };
-        program->phases.push_back({[=](int) { return plan->kv_heads * runs(); }, [=](int item, int) {
-                                       int first = item % runs() * BLOCK;
-                                       int end = std::min(first + BLOCK, int(plan->slots.size()));
-                                       for (int token = first; token < end; token++) attention.write(token, item / runs());
-                                   }});
+        program->phases.push_back({[=](int) { return int(plan->writes.size()) * plan->kv_heads; },
+                                   [=](int item, int) { attention.write(item); }});
         program->phases.push_back({[=](int) { return int(plan->tasks.size()); }, [=](int item, int) { attention.run(item); }});
         program->phases.push_back({[=](int) { return int(plan->merges.size()); },
                                    [=](int item, int) { attention.gather(plan->merges[item]); }});

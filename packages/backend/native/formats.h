@@ -13,6 +13,7 @@ struct FloatWords {
     static constexpr int VALUES_PER_WORD = 1;
     static INLINE Vec dot(Vec sum, Vec weights, Vec word) { return fma(weights, word, sum); }
     static INLINE void store_words(float* words, int index, Vec x) { store(words + index, x); }
+    static INLINE Vec exp2_for_words(Vec x) { return exp2(x); }
 };
 
 struct Float32 : FloatWords {
@@ -83,6 +84,12 @@ struct Bfloat16 : FloatWords {
     static INLINE void store_words(float* words, int index, Vec x) {
         _mm256_storeu_si256(reinterpret_cast<__m256i*>(words + index / 2), (__m256i)_mm512_cvtneps_pbh(x));
     }
+    // Within 1e-4, which is a twentieth of the rounding that follows.
+    static INLINE Vec exp2_for_words(Vec x) {
+        Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+        Vec p = fma(fma(fma(splat(0.07706704f), f, splat(0.22764499f)), f, splat(0.69511679f)), f, splat(1));
+        return _mm512_scalef_ps(p, x);
+    }
 #else
     static constexpr int WORDS = 2;
     static INLINE Vec weights(const char* step, int vector, int word) {
@@ -98,6 +105,12 @@ template <class F> constexpr int STEP_BYTES = PANEL * F::DEPTH * sizeof(typename
 template <class F> INLINE typename F::Element& element(char* panel, int lane, int input) {
     auto elements = reinterpret_cast<typename F::Element*>(panel);
     return elements[(input / F::DEPTH * PANEL + lane) * F::DEPTH + input % F::DEPTH];
+}
+
+template <class F> INLINE void narrow(Vec x, typename F::Element* to) {
+    if constexpr (F::VALUES_PER_WORD == 2) F::store_words(reinterpret_cast<float*>(to), 0, x);
+    else
+        for (int i = 0; i < LANES; i++) to[i] = F::narrow(x[i]);
 }
 
 // Turns `width` floats into words, with zeros up to a whole vector.

@@ -1,4 +1,5 @@
 // Packed weights: packing, looking up rows, and the matmul.
+#include "activation.h"
 #include "product.h"
 #include "program.h"
 
@@ -6,6 +7,7 @@ namespace {
 
 // A group of panels is used this many inputs at a time, so that it and the next one fit the L2 cache.
 constexpr int SLICE_INPUTS = 1280;
+constexpr int FETCHING_TILES = 8;
 
 template <class F> int64_t panel_bytes(const Packed& weight) {
     return int64_t(ceil_div(weight.inputs, F::DEPTH)) * STEP_BYTES<F>;
@@ -15,66 +17,97 @@ template <class F> char* panel_of(const Packed& weight, int output) {
     return weight.data + output / PANEL * panel_bytes<F>(weight);
 }
 
-}  // namespace
-
 // Each thread owns a run of panels, and an item is a group of panels in one run.
-struct Matmul {
+// GATED: a group is panels of the first half and their partners in the second, and `out` takes words.
+template <class F, bool GATED> struct Matmul {
+    static constexpr int HALVES = GATED ? 2 : 1, WIDTH = GROUP_PANELS / HALVES;
     Packed weight;
     View words, out;
     int threads;
-    int64_t panel_size;
-    std::shared_ptr<Matmul> next{};
+    Activation activation = SILU;
+    int panels = ceil_div(weight.outputs, PANEL) / HALVES, groups_per_run = ceil_div(ceil_div(panels, threads), WIDTH);
+    int steps = ceil_div(weight.inputs, F::DEPTH), slice = ceil_div(steps, ceil_div(weight.inputs, SLICE_INPUTS));
 
-    int panels() const { return ceil_div(weight.outputs, PANEL); }
-    int groups_per_run() const { return ceil_div(ceil_div(panels(), threads), GROUP_PANELS); }
-    int run_start(int run) const { return int(int64_t(panels()) * run / threads); }
-    const char* panel(int index) const { return weight.data + index * panel_size; }
+    int run_start(int run) const { return int(int64_t(panels) * run / threads); }
+    const char* panel(int index) const { return panel_of<F>(weight, index * PANEL); }
 
-    template <class F> void work(int item, int rows) const {
-        int run = item / groups_per_run(), run_end = run_start(run + 1);
-        int first = run_start(run) + item % groups_per_run() * GROUP_PANELS;
-        int count = std::min(GROUP_PANELS, run_end - first);
-        if (count <= 0) return;
-        int steps = ceil_div(weight.inputs, F::DEPTH);
-        int slice = ceil_div(steps, ceil_div(weight.inputs, SLICE_INPUTS));
+    void add_to(Program& program) const {
+        std::vector<const char*> starts;
+        for (int run = 0; run < threads; run++) starts.push_back(panel(run_start(run)));
+        program.fetch_while_waiting(starts);
+        program.phases.push_back({[items = threads * groups_per_run](int) { return items; },
+                                  [*this](int item, int rows) { work(item, rows); }});
+    }
+
+    void work(int item, int rows) const {
+        int run = item / groups_per_run, first = run_start(run) + item % groups_per_run * WIDTH;
+        int width = std::min(WIDTH, run_start(run + 1) - first);
+        if (width <= 0) return;
+        View sums{out.data + first * PANEL, out.row_stride};
+        if constexpr (GATED) {
+            thread_local std::vector<Vec> scratch;
+            scratch.resize(std::max<size_t>(scratch.size(), rows * GROUP_PANELS * PANEL_VECTORS));
+            sums = {reinterpret_cast<float*>(scratch.data()), GROUP_PANELS * PANEL};
+        }
+        const char* group[GROUP_PANELS];
+        alignas(64) float bias[GROUP_PANELS * PANEL];
+        for (int p = 0; p < width * HALVES; p++) {
+            int index = first + p / HALVES + p % HALVES * panels;
+            group[p] = panel(index);
+            if (weight.bias) std::copy_n(weight.bias + index * PANEL, PANEL, bias + p * PANEL);
+        }
         for (int step = 0; step < steps; step += slice) {
-            const char* here = panel(first) + step * STEP_BYTES<F>;
-            const char* after = step + slice < steps ? here + slice * STEP_BYTES<F> : panel(first + count);
-            multiply<F>(rows, first, count, step, std::min(slice, steps - step), after - here);
+            bool last = step + slice >= steps;
+            int length = last ? steps - step : slice;
+            // The first row tiles share the fetching of the next slice, so that memory works while they do.
+            int64_t ahead = last ? panel(first + width) - group[0] : slice * STEP_BYTES<F>;
+            int tiles = ceil_div(rows, TILE_ROWS), pace = ceil_div(STEP_BYTES<F>, std::min(tiles, FETCHING_TILES));
+            for (int t = 0; t < tiles; t++, ahead += pace * length) {
+                int row = rows * t / tiles, end = rows * (t + 1) / tiles;
+                each_tile<F>(end - row, width * HALVES, [&](auto& tile, int p) {
+                    float* target = sums.at(row) + p * PANEL;
+                    if (step) tile.read(target, sums.row_stride);
+                    else if (weight.bias) tile.read(bias + p * PANEL, 0);
+                    else tile.clear();
+                    tile.add(words.at(row) + step * F::WORDS, words.row_stride, group + p, length, ahead,
+                             t < FETCHING_TILES ? pace : 0);
+                    tile.write(target, sums.row_stride);
+                });
+                for (; GATED && last && row < end; row++) gate(sums.at(row), first, width, out.at(row));
+            }
+            for (int p = 0; p < width * HALVES; p++) group[p] += slice * STEP_BYTES<F>;
         }
     }
 
-    template <class F> void multiply(int rows, int first, int count, int step, int steps, int64_t ahead) const {
-        const char* group[GROUP_PANELS];
-        for (int p = 0; p < count; p++) group[p] = panel(first + p) + step * STEP_BYTES<F>;
-        // The row tiles share the fetching of the next slice, so that memory is busy all the time.
-        int tiles = ceil_div(rows, TILE_ROWS), pace = ceil_div(STEP_BYTES<F>, tiles);
-        for (int t = 0; t < tiles; t++, ahead += pace * steps) {
-            int row = rows * t / tiles;
-            each_tile<F>(rows * (t + 1) / tiles - row, count, [&](auto& tile, int p) {
-                int output = (first + p) * PANEL;
-                float* sums = out.at(row) + output;
-                if (step) tile.read(sums, out.row_stride);
-                else if (weight.bias) tile.read(weight.bias + output, 0);
-                else tile.clear();
-                tile.add(words.at(row) + step * F::WORDS, words.row_stride, group + p, steps, ahead, pace);
-                tile.write(sums, out.row_stride);
-            });
-        }
+    INLINE void gate(const float* sums, int first, int width, float* target) const {
+        for (int p = 0; p < width; p++, sums += 2 * PANEL)
+            for (int i = 0; i < PANEL; i += LANES)
+                F::store_words(target, (first + p) * PANEL + i,
+                               activate(load(sums + i), activation) * load(sums + PANEL + i));
     }
 };
+
+template <class F> void stage(Program& program, View x, View words) {
+    program.add_rows(x.width, [=](int row) { to_words<F>(x.at(row), x.width, 1, words.at(row)); });
+}
+
+}  // namespace
 
 void octavo_linear(Program* program, const View* x, const Packed* weight, const View* staging, const View* out) {
     with_format(weight->dtype, [&](auto format) {
         using F = decltype(format);
-        program->add_rows(x->width, [x = *x, words = *staging](int row) {
-            to_words<F>(x.at(row), x.width, 1, words.at(row));
-        });
-        auto matmul = std::make_shared<Matmul>(Matmul{*weight, *staging, *out, program->threads, panel_bytes<F>(*weight)});
-        if (program->last_matmul) program->last_matmul->next = matmul;
-        program->last_matmul = matmul;
-        program->phases.push_back({[=](int) { return matmul->threads * matmul->groups_per_run(); },
-                                   [=](int item, int rows) { matmul->template work<F>(item, rows); }});
+        stage<F>(*program, *x, *staging);
+        Matmul<F, false>{*weight, *staging, *out, program->threads}.add_to(*program);
+    });
+}
+
+void octavo_gated_mlp(Program* program, const View* x, const Packed* first, const Packed* second, Activation kind,
+                      const View* staging, const View* inner, const View* out) {
+    with_format(first->dtype, [&](auto format) {
+        using F = decltype(format);
+        stage<F>(*program, *x, *staging);
+        Matmul<F, true>{*first, *staging, *inner, program->threads, kind}.add_to(*program);
+        Matmul<F, false>{*second, *inner, *out, program->threads}.add_to(*program);
     });
 }
 

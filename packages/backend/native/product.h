@@ -27,12 +27,19 @@ template <class F, int ROWS, int PANELS> struct Tile {
             UNROLL for (int v = 0; v < VECTORS; v++) store(to + r * stride + v * LANES, sums[r][v]);
     }
 
-    // Adds `steps` steps. Meanwhile it asks for the memory at `ahead` bytes from each panel, `pace` bytes
-    // a step, so that what is needed next arrives while this is used.
+    // Adds `steps` steps. Unless `pace` is 0, it meanwhile asks for the memory at `ahead` bytes from each panel,
+    // `pace` bytes a step, so that what is needed next arrives while this is used.
+    INLINE void add(const float* words, int64_t stride, const char* const* panels, int steps, int64_t ahead,
+                    int pace) {
+        if (pace) add<true>(words, stride, panels, steps, ahead, pace);
+        else add<false>(words, stride, panels, steps, 0, 0);
+    }
+
+    template <bool FETCHES>
     INLINE void add(const float* words, int64_t stride, const char* const* panels, int steps, int64_t ahead,
                     int pace) {
         for (int64_t s = 0; s < steps; s++, ahead += pace) {
-            UNROLL for (int p = 0; p < PANELS; p++) __builtin_prefetch(panels[p] + ahead, 0, 2);
+            UNROLL for (int p = 0; FETCHES && p < PANELS; p++) __builtin_prefetch(panels[p] + ahead, 0, 2);
             UNROLL for (int w = 0; w < F::WORDS; w++) {
                 Vec weights[VECTORS];
                 UNROLL for (int v = 0; v < VECTORS; v++)
@@ -56,15 +63,18 @@ template <int MOST, class Body> INLINE void with_constant(int n, Body body) {
     body(std::integral_constant<int, MOST>{});
 }
 
+// Flattened, because a tile whose address is passed to a function has to live in memory.
+template <class T, class Body> __attribute__((flatten, noinline)) void run_tile(Body& body, int first) {
+    T tile;
+    body(tile, first);
+}
+
 // Covers `rows` (at most TILE_ROWS) by `panels` with the widest tiles that fit: body(tile, first panel).
 template <class F, class Body> INLINE void each_tile(int rows, int panels, Body body) {
     with_constant<TILE_ROWS>(rows, [&](auto r) {
         constexpr int ROWS = decltype(r)::value, FIT = ACCUMULATORS / PANEL_VECTORS / ROWS;
         constexpr int WIDEST = FIT >= GROUP_PANELS ? GROUP_PANELS : FIT >= 2 ? 2 : 1;
         for (int first = 0; first < panels; first += WIDEST)
-            with_constant<WIDEST>(panels - first, [&](auto p) {
-                Tile<F, ROWS, decltype(p)::value> tile;
-                body(tile, first);
-            });
+            with_constant<WIDEST>(panels - first, [&](auto p) { run_tile<Tile<F, ROWS, decltype(p)::value>>(body, first); });
     });
 }

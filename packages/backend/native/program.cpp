@@ -10,6 +10,7 @@ namespace {
 
 // Longer than the host's work between two steps, so that a busy engine's threads never sleep.
 constexpr auto SPIN_BEFORE_SLEEP = std::chrono::milliseconds(2);
+constexpr int MOST_FETCHED = 384 << 10;  // Of the next weights. It must stay in the L2 cache.
 
 template <class Condition> void spin_until(Condition reached) {
     for (int turn = 0; !reached(); turn++) {
@@ -96,6 +97,8 @@ void Pool::serve(int thread) {
 
 void Pool::take_part(Program& program, int thread) {
     [[maybe_unused]] FlushDenormals mode;
+    const char* fetching = nullptr;
+    int fetched = 0;
     for (size_t p = 0; p < program.phases.size(); p++) {
         int items = program.items[p];
         Counter* counters = &program.counters[p * (threads + 1)];
@@ -107,6 +110,9 @@ void Pool::take_part(Program& program, int thread) {
                 program.phases[p].work(item, program.rows);
             if (done) counters[0].value.fetch_add(done, std::memory_order_release);
         }
+        auto& upcoming = program.phases[p].upcoming;
+        if (!upcoming.empty() && upcoming[thread] != fetching) fetching = upcoming[thread], fetched = 0;
+        for (; fetching && fetched < MOST_FETCHED && !complete(); fetched += 512) UNROLL for (int line = 0; line < 512; line += 64) __builtin_prefetch(fetching + fetched + line, 0, 2);
         spin_until(complete);
     }
 }

@@ -15,29 +15,34 @@
 struct Phase {
     std::function<int(int rows)> count;
     std::function<void(int item, int rows)> work;
+    std::vector<const char*> upcoming{};  // For each thread: weights to fetch while it waits for this phase.
 };
 
 struct alignas(64) Counter {
     std::atomic<int> value{0};
 };
 
-struct Matmul;
-
 struct Program {
     Pool* pool;
     int threads;
     std::vector<Phase> phases{};
-    std::shared_ptr<Matmul> last_matmul{};  // Told of the next one, whose weights it fetches ahead.
 
     // Of the current run. For each phase: how many items are done, then each thread's next item.
     int rows = 0;
     std::vector<int> items{};
     std::vector<Counter> counters{};
 
+    // Keeps memory busy through the small phases between the last matmul and the one about to be added.
+    void fetch_while_waiting(const std::vector<const char*>& starts) {
+        for (auto phase = phases.rbegin(); phase != phases.rend() && phase->upcoming.empty(); ++phase)
+            phase->upcoming = starts;
+    }
+
     // Adds a phase that calls body(row) for each row. `cost` is a row's work, in floats.
     template <class Body> void add_rows(int cost, Body body) {
         int batch = std::max(1, 4096 / std::max(cost, 1));
-        phases.push_back({[=](int rows) { return ceil_div(rows, batch); }, [=](int item, int rows) {
+        phases.push_back({[=](int rows) { return ceil_div(rows, batch); },
+                          [=](int item, int rows) {
                               for (int row = item * batch; row < std::min(rows, (item + 1) * batch); row++) body(row);
                           }});
     }

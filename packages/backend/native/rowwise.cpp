@@ -1,27 +1,8 @@
 // Ops that treat each row alone: norms, RoPE and activations.
+#include "activation.h"
 #include "program.h"
 
 namespace {
-
-INLINE Vec times_sigmoid(Vec x, Vec argument) { return x / (1 + exp2(min(splat(126), argument * -LOG2_E))); }
-
-// x times the normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
-INLINE Vec gelu(Vec x) {
-    Vec z = max(-x, x) * 0.70710678f, t = 1 / fma(z, splat(0.3275911f), splat(1));
-    Vec series = splat(1.061405429f);
-    for (float c : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = fma(series, t, splat(c));
-    Vec tail = 0.5f * series * t * exp2(z * z * -LOG2_E);
-    return x * (x < 0 ? tail : 1 - tail);
-}
-
-INLINE Vec activate(Vec x, Activation kind) {
-    switch (kind) {
-        case SILU: return times_sigmoid(x, x);
-        case GELU: return gelu(x);
-        case GELU_TANH: return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)));
-        default: return max(Vec{}, x);
-    }
-}
 
 void normalize(const float* x, int width, const float* weight, const float* bias, float epsilon, bool centered,
                float* out) {

@@ -77,7 +77,8 @@ void adjust(const Logits& logits, const Readout& readout) {
     int length = readout.position + 1;
     for (int i = 0; i < rule.bias_count; i++) logits.values[rule.bias_tokens[i]] += rule.bias_values[i];
     penalize(logits, rule, readout.history, length);
-    for (int i = 0; length < rule.min_length && i < rule.stop_count; i++) logits.values[rule.stop_tokens[i]] = -INFINITY;
+    for (int i = 0; length < rule.min_length && i < rule.stop_count; i++)
+        logits.values[rule.stop_tokens[i]] = -INFINITY;
     std::fill(logits.values + std::min(rule.drawable, logits.size), logits.values + logits.size, -INFINITY);
     if (readout.mask)
         logits.each([&](int i, Vec x) {
@@ -156,8 +157,8 @@ void read_out(const Logits& logits, Readout& readout) {
         Logits adjusted{copy.data(), logits.size, logits.padded};
         adjust(adjusted, readout);
         readout.token = draw(adjusted, *readout.rule, readout.position);
-        next = std::max(readout.token, 0);
     }
+    if (readout.draws) next = std::max(readout.token, 0);
     readout.logprob = readout.token < 0 ? NAN : logprob(logits.values[readout.token]);
 }
 

@@ -46,15 +46,20 @@ INLINE IntVec lane_ids() {
 }
 
 // Lanes past `count` read as zero, and are not written.
+typedef Vec UnalignedVec __attribute__((aligned(1)));
 INLINE Vec load(const void* from, int count = LANES) {
+    if (count == LANES) return *static_cast<const UnalignedVec*>(from);
     Vec x{};
     memcpy(&x, from, count * sizeof(float));
     return x;
 }
-INLINE void store(void* to, Vec x, int count = LANES) { memcpy(to, &x, count * sizeof(float)); }
+INLINE void store(void* to, Vec x, int count = LANES) {
+    if (count == LANES) *static_cast<UnalignedVec*>(to) = x;
+    else memcpy(to, &x, count * sizeof(float));
+}
 
 // Calls body(offset, lanes) over `width` floats.
-template <class Body> INLINE void each_vector(int width, Body body) {
+template <class Body> __attribute__((flatten)) inline void each_vector(int width, Body body) {
     int i = 0;
     for (; i + LANES <= width; i += LANES) body(i, LANES);
     if (i < width) body(i, width - i);

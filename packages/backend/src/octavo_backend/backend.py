@@ -92,7 +92,7 @@ class Backend:
         return min(max(one_context, 4 << 30), self.free_memory() // 2)
 
     def bucket(self, tokens: int, most: int) -> int | None:
-        """The size, up to `most`, of the captured step that should run these tokens; None to run uncaptured."""
+        """The size, up to `most`, of the captured step for these tokens. None runs them uncaptured."""
         return None
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[int], Tensor]:
@@ -104,7 +104,7 @@ class Backend:
         return lambda rows: step()
 
     def allocate(self, layout: KVLayout, blocks: int, *, heads: int, rows: int, context: int) -> PagedCache:
-        """Blocks 0 to `blocks` - 1, for `rows` sequences of up to `context` tokens with `heads` query heads."""
+        """Blocks 0 to `blocks` - 1, for `rows` sequences of up to `context` tokens and `heads` queries."""
         return PagedCache(layout, blocks, rows, context, self.device)
 
     def sampler(self, history: Tensor) -> Sampler:
@@ -153,3 +153,7 @@ class Backend:
         """The activation of a row's first half, times its second half."""
         gate, up = x.chunk(2, -1)
         return self.act(gate, kind) * up
+
+    def gated_mlp(self, x: Tensor, first: Weight, second: Weight, kind: Activation) -> Tensor:
+        """One op, so that a device can keep the widest activations out of memory."""
+        return self.linear(self.gated_act(self.linear(x, first), kind), second)

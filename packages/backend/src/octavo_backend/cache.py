@@ -14,7 +14,7 @@ from octavo_protocol import KVLayout
 
 @dataclass(frozen=True)
 class Spans:
-    """A step's tokens, end to end: span i is `counts[i]` tokens of row `rows[i]`, from position `starts[i]`."""
+    """A step's tokens, end to end: span i is `counts[i]` tokens of `rows[i]`, from position `starts[i]`."""
 
     rows: NDArray[np.int32]
     starts: NDArray[np.int32]
@@ -52,7 +52,10 @@ class PagedCache:
             self.data[:, target] = self.data[:, source]
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
-        """A contiguous host tensor with one `layout.block_shape` for each block."""
+        """A contiguous host tensor with one `layout.block_shape` for each block.
+
+        This and `import_blocks` are called from other threads while steps run, on blocks that no step writes.
+        """
         return self.data[:, list(blocks)].transpose(0, 1).contiguous().cpu()
 
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:

@@ -78,11 +78,12 @@ class Sampler:
 
     def _read_out(self, logits: Tensor, readout: Readout) -> Sample:
         logprobs = logits.log_softmax(0)
-        if logprobs.isnan().any():
-            return Sample(-1, math.nan, None)
-        token = int(self.history[readout.row, readout.position + 1])
+        token = -1 if logprobs.isnan().any() else int(self.history[readout.row, readout.position + 1])
         if readout.draws:
-            token = _draw(self._adjust(logits.clone(), readout), self.rules[readout.row], readout.position)
+            if token >= 0:
+                token = _draw(
+                    self._adjust(logits.clone(), readout), self.rules[readout.row], readout.position
+                )
             self.history[readout.row, readout.position + 1] = max(token, 0)
         top = None
         if readout.top_count:

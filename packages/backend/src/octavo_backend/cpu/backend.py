@@ -88,15 +88,27 @@ class CpuBackend(Backend):
         return out
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        rows, inputs = x.shape
-        if inputs != weight.inputs:
-            raise ValueError(f"rows of {inputs} cannot meet a weight of {weight.inputs} inputs")
-        staging = self._runtime.empty(rows, _row_stride(inputs))
-        out = self._runtime.empty(rows, _row_stride(weight.outputs))[:, : weight.outputs]
+        staging, out = self._staging(x, weight), self._padded(len(x), weight.outputs)
         self._runtime.launch(
-            self._native.octavo_linear, rows, view(x), _packed(weight), view(staging), view(out)
+            self._native.octavo_linear, len(x), view(x), _packed(weight), view(staging), view(out)
         )
         return out
+
+    def gated_mlp(self, x: Tensor, first: Weight, second: Weight, kind: Activation) -> Tensor:
+        if (
+            second.inputs % PANEL
+            or first.outputs != 2 * second.inputs
+            or first.data.dtype != second.data.dtype
+        ):
+            return super().gated_mlp(x, first, second, kind)
+        buffers = (
+            self._staging(x, first),
+            self._padded(len(x), second.inputs),
+            self._padded(len(x), second.outputs),
+        )
+        how = (_packed(first), _packed(second), ACTIVATIONS[kind])
+        self._runtime.launch(self._native.octavo_gated_mlp, len(x), view(x), *how, *map(view, buffers))
+        return buffers[-1]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._normalize(x, None, norm)
@@ -114,6 +126,15 @@ class CpuBackend(Backend):
     def gated_act(self, x: Tensor, kind: Activation) -> Tensor:
         gate, up = x.chunk(2, -1)
         return self._activate(gate, view(up), kind)
+
+    def _padded(self, rows: int, width: int) -> Tensor:
+        # An odd number of whole panels, so that a tile's rows do not compete for one set of the L1 cache.
+        return self._runtime.empty(rows, (-(-width // PANEL) | 1) * PANEL)[:, :width]
+
+    def _staging(self, x: Tensor, weight: Weight) -> Tensor:
+        if x.shape[1:] != (weight.inputs,):
+            raise ValueError(f"a tensor of {tuple(x.shape)} cannot meet a weight of {weight.inputs} inputs")
+        return self._padded(*x.shape)
 
     def _normalize(self, x: Tensor, residual: library.View | None, norm: Norm) -> Tensor:
         out = self._runtime.empty(*x.shape)
@@ -137,8 +158,3 @@ class CpuBackend(Backend):
 def _packed(weight: Weight) -> Packed:
     bias = address(weight.bias, torch.float32)
     return Packed(weight.data.data_ptr(), bias, weight.outputs, weight.inputs, DTYPES[weight.data.dtype])
-
-
-def _row_stride(width: int) -> int:
-    """An odd number of whole panels, so that a tile's rows do not compete for one set of the L1 cache."""
-    return (-(-width // PANEL) | 1) * PANEL

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_backend.cache import AttentionOptions, PagedCache, Spans
@@ -46,18 +48,25 @@ class CpuCache(PagedCache):
             raw[:, target] = raw[:, source]
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
-        canonical = self.data.new_empty(len(blocks), *self.layout.block_shape[:-1], self._size)
-        for theirs, ours in self._halves(canonical, self.data[:, list(blocks)]):
-            theirs.copy_(ours)
-        return canonical[..., : self.layout.head_size].contiguous()
+        ours = self._bits(self.data)
+        canonical = np.empty((len(blocks), *self.layout.block_shape[:-1], self._size), ours.dtype)
+        for block, theirs in zip(blocks, canonical, strict=True):
+            for target, source in self._pairs(theirs, ours[:, block]):
+                target[...] = source
+        unpadded = np.ascontiguousarray(canonical[..., : self.layout.head_size])
+        return torch.from_numpy(unpadded).view(self.dtype)
 
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
-        canonical = torch.nn.functional.pad(data, (0, self._size - self.layout.head_size))
-        canonical[:, :, 1].nan_to_num_()  # The kernels rely on finite values.
-        packed = self.data.new_empty(self.layout.layers, len(blocks), *self.data.shape[2:])
-        for theirs, ours in self._halves(canonical, packed):
-            ours.copy_(theirs)
-        self.data[:, list(blocks)] = packed
+        ours, infinity = self._bits(self.data), self._bits(torch.tensor([math.inf], dtype=self.dtype))
+        padding = [(0, 0)] * 4 + [(0, self._size - self.layout.head_size)]
+        for block, given in zip(blocks, data.contiguous(), strict=True):
+            theirs = self._bits(given)
+            if (theirs[:, 1] & np.iinfo(ours.dtype).max).max() >= infinity:
+                # The kernels rely on finite values.
+                theirs = self._bits(torch.stack([given[:, 0], given[:, 1].nan_to_num()], 1))
+            padded = np.pad(theirs, padding) if self._size > self.layout.head_size else theirs
+            for source, target in self._pairs(padded, ours[:, block]):
+                target[...] = source
 
     def plan(self, spans: Spans) -> None:
         arrays = [np.ascontiguousarray(x, np.int32) for x in (spans.rows, spans.starts, spans.counts)]
@@ -81,13 +90,20 @@ class CpuCache(PagedCache):
         self._runtime.launch(self._runtime.native.octavo_attend, len(q), *arguments)
         return out
 
-    def _halves(self, canonical: Tensor, packed: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Views of both forms, with their dimensions in the same order: for the keys, then the values."""
-        depth = self._depth
-        # Packed keys are [layer, block, head, step, token, depth].
-        keys = packed[:, :, :, 0].unflatten(3, (-1, PANEL, depth)).permute(1, 0, 4, 2, 3, 5)
-        # Packed values are [layer, block, head, panel, step, lane, depth], where steps count tokens.
-        values = (
-            packed[:, :, :, 1].unflatten(3, (-1, PANEL // depth, PANEL, depth)).permute(1, 0, 4, 6, 2, 3, 5)
-        )
-        return [(canonical[:, :, 0].view(keys.shape), keys), (canonical[:, :, 1].view(values.shape), values)]
+    def _bits(self, tensor: Tensor) -> NDArray[Any]:
+        """For numpy to copy, which lets go of the GIL and leaves torch's threads asleep."""
+        return tensor.view(torch.int16 if self.dtype.itemsize == 2 else torch.int32).numpy()
+
+    def _pairs(self, canonical: NDArray[Any], packed: NDArray[Any]) -> list[tuple[NDArray[Any], ...]]:
+        """Matching views of one block in both forms, which together cover it."""
+        layers, heads, depth = self.layout.layers, self.layout.kv_heads, self._depth
+        # Packed keys are [layer, head, step, token], in words of `depth` elements.
+        word = f"i{depth * self.dtype.itemsize}"
+        keys = packed[:, :, 0].view(word).reshape(layers, heads, -1, PANEL).transpose(0, 3, 1, 2)
+        # Packed values are [layer, head, panel, step, lane, depth], where steps count tokens.
+        values = packed[:, :, 1].reshape(layers, heads, -1, PANEL // depth, PANEL, depth)
+        lanes = canonical[:, 1].reshape(layers, PANEL, heads, -1, PANEL).transpose(0, 2, 3, 1, 4)
+        return [
+            (canonical[:, 0].view(word), keys),
+            *((lanes[:, :, :, token::depth], values[..., token]) for token in range(depth)),
+        ]

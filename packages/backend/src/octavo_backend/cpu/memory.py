@@ -48,7 +48,7 @@ class Arena:
 
 
 class Scratch:
-    """Activations. A buffer is used again once no tensor refers to it, so a step stays in the CPU's caches."""
+    """Activations. A buffer is used again once no tensor refers to it, so a step stays in the caches."""
 
     def __init__(self) -> None:
         self._arena = Arena()

@@ -81,8 +81,8 @@ class Sequence:
             if score.token < 0:
                 raise OctavoError(
                     ErrorCode.INTERNAL,
-                    "no token could be drawn: the model's logits are not finite, or all tokens are forbidden. "
-                    "With float16, try --dtype bfloat16.",
+                    "no token could be drawn: the model's logits are not finite, or every token is "
+                    "forbidden. With float16, try --dtype bfloat16.",
                 )
             index = self.scored
             self.scored += 1

@@ -34,7 +34,8 @@ class Checkpoint:
     def read(self, name: str, *shape: int) -> Tensor:
         if not self.has(name):
             raise OctavoError.invalid(
-                f"the weight {name} is missing from {self._folder}. Check that config.json belongs to these files."
+                f"the weight {name} is missing from {self._folder}. "
+                "Check that config.json belongs to these files."
             )
         stored = self._stored_name(name)
         tensor: Tensor = self._files[stored].get_tensor(stored)

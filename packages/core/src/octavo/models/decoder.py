@@ -61,5 +61,6 @@ class Decoder:
 
     def _mlp(self, layer: Layer, x: Tensor) -> Tensor:
         ops = self.backend
-        act = ops.gated_act if self.spec.gated_mlp else ops.act
-        return ops.linear(act(ops.linear(x, layer.mlp_in), self.spec.activation), layer.mlp_out)
+        if self.spec.gated_mlp:
+            return ops.gated_mlp(x, layer.mlp_in, layer.mlp_out, self.spec.activation)
+        return ops.linear(ops.act(ops.linear(x, layer.mlp_in), self.spec.activation), layer.mlp_out)

@@ -31,7 +31,8 @@ def rope_table(config: Any, head_size: int, context: int) -> Tensor:
     else:
         raise OctavoError(
             ErrorCode.NOT_IMPLEMENTED,
-            f"config.json asks for the RoPE kind {kind!r}. Known are: default, {', '.join(ROPE_INIT_FUNCTIONS)}.",
+            f"config.json asks for the RoPE kind {kind!r}. "
+            f"Known are: default, {', '.join(ROPE_INIT_FUNCTIONS)}.",
         )
     angles = np.outer(np.arange(context, dtype=np.float32), frequencies.numpy())
     table = np.empty((context, 2, len(frequencies)), np.float32)

@@ -1,0 +1,126 @@
+// Runs every kernel on seeded inputs and prints the results, one line each. It needs no Python, so it can be
+// cross-compiled and run under qemu-user.
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "api.h"
+
+static std::mt19937 generator(1);
+static Pool* pool = octavo_pool_new(3);
+
+// Never freed: the program is short.
+static View random_rows(int rows, int heads, int width, float scale = 1) {
+    int stride = (heads * width + 15) / 16 * 16;
+    View view{new float[rows * stride], stride, width, heads, width};
+    for (int i = 0; i < rows * stride; i++) view.data[i] = (int(generator() % 255) - 127) / 128.f * scale;
+    return view;
+}
+
+static View from_row(View view, int row) { return view.data = view.at(row), view; }
+
+template <class Op, class... Arguments> static void run(int rows, Op op, Arguments... arguments) {
+    Program* program = octavo_program_new(pool);
+    op(program, arguments...);
+    octavo_program_run(program, rows);
+    octavo_program_free(program);
+}
+
+static void print(const std::string& name, const View& view, int rows) {
+    printf("%s", name.c_str());
+    for (int row = 0; row < rows; row++)
+        for (int i = 0; i < view.heads * view.width; i++) printf(" %.9g", view.at(row)[i]);
+    printf("\n");
+}
+
+static Packed random_weight(int outputs, int inputs, Dtype dtype) {
+    View source = random_rows(outputs, 1, inputs, 0.125f);
+    Packed packed{new char[(outputs + 15) * (inputs + 1) * 4](), random_rows(1, 1, outputs).data, outputs, inputs,
+                  dtype};
+    run(outputs, octavo_pack, source.data, FLOAT32, source.row_stride, 1, &packed, 0);
+    return packed;
+}
+
+static void matmuls(Dtype dtype, const std::string& tag) {
+    Packed first = random_weight(96, 37, dtype), second = random_weight(70, 48, dtype);
+    View x = random_rows(13, 1, 37), staging = random_rows(13, 1, 37), inner = random_rows(13, 1, 48);
+    View out = random_rows(13, 1, 70);
+    run(13, octavo_gated_mlp, &x, &first, &second, SILU, &staging, &inner, &out);
+    print("mlp" + tag, out, 13);
+    for (int row = 0; row < 13; row++) {
+        View one = from_row(x, row), result = from_row(out, row);
+        run(1, octavo_gated_mlp, &one, &first, &second, SILU, &staging, &inner, &result);
+    }
+    print("mlp" + tag + ":again", out, 13);
+    View wide = random_rows(13, 1, 96);
+    run(13, octavo_linear, &x, &first, &staging, &wide);
+    print("linear" + tag, wide, 13);
+    int32_t ids[] = {95, 0, 17};
+    run(3, octavo_embed, ids, &first, &x);
+    print("embed" + tag, x, 3);
+}
+
+static void attention(Dtype dtype, const std::string& tag) {
+    constexpr int TOKENS = 300, SIZE = 24;
+    int32_t table[19], row = 0;
+    for (int i = 0; i < 19; i++) table[i] = 18 - i;
+    AttentionPlan* plan = octavo_plan_new(1, SIZE, table, 19);
+    View q = random_rows(TOKENS, 3, SIZE), k = random_rows(TOKENS, 1, SIZE), v = random_rows(TOKENS, 1, SIZE);
+    for (std::vector<int32_t> cuts : {std::vector{0, TOKENS}, std::vector{0, 1, 37, 255, 257, 258, 299, TOKENS}}) {
+        LayerCache cache{new char[19 * 2 * 32 * 16 * 4](), dtype};
+        View out = random_rows(TOKENS, 3, SIZE);
+        for (size_t i = 0; i + 1 < cuts.size(); i++) {
+            int32_t start = cuts[i], count = cuts[i + 1] - start;
+            View views[] = {from_row(q, start), from_row(k, start), from_row(v, start), from_row(out, start)};
+            octavo_plan_update(plan, 3, 1, &row, &start, &count);
+            run(count, octavo_attend, plan, &cache, views, views + 1, views + 2, 0.5f, 280, views + 3);
+        }
+        print("attention" + tag + (cuts.size() > 2 ? ":again" : ""), out, TOKENS);
+    }
+}
+
+static void row_ops() {
+    View x = random_rows(4, 2, 22, 4), residual = random_rows(4, 2, 22), out = random_rows(4, 2, 22);
+    float* table = random_rows(1, 1, 88).data;
+    for (int centered : {0, 1}) {
+        run(4, octavo_norm, &x, &residual, table, table + 22, 1e-5f, centered, &out);
+        print("norm" + std::to_string(centered), out, 4);
+    }
+    int32_t positions[] = {3, 0, 2, 1};
+    run(4, octavo_rope, &x, positions, table, 11);
+    print("rope", x, 4);
+    x.heads = out.heads = 1;
+    for (Activation kind : {SILU, GELU, GELU_TANH, RELU}) {
+        run(4, octavo_activate, &x, &residual, kind, &out);
+        print("activation" + std::to_string(kind), out, 4);
+    }
+}
+
+static void sampling() {
+    constexpr int DRAWS = 40;
+    View logits = random_rows(DRAWS, 1, 203, 3);
+    int32_t history[DRAWS][DRAWS + 1] = {}, top_tokens[DRAWS][3];
+    float top_logprobs[DRAWS][3];
+    uint32_t mask[] = {0x0f0f3355, 0xffffffff, 0x12345678};
+    SamplingRule rule{7, 0.8f, 0.9f, 0.01f, 1.2f, 0.5f, 0.1f, 30, 200, 1};
+    Readout readouts[DRAWS];
+    for (int i = 0; i < DRAWS; i++)
+        readouts[i] = {&rule, history[i], i % 2 ? mask : nullptr, 3, i, 1, 3, 0, 0, top_tokens[i], top_logprobs[i]};
+    run(DRAWS, octavo_sample, &logits, readouts);
+    printf("sample");
+    for (auto& one : readouts)
+        printf(" %d %.9g %d %.9g", one.token, one.logprob, one.top_tokens[2], one.top_logprobs[2]);
+    printf("\n");
+}
+
+int main() {
+    for (Dtype dtype : {FLOAT32, BFLOAT16, FLOAT16}) {
+        matmuls(dtype, std::to_string(dtype));
+        attention(dtype, std::to_string(dtype));
+    }
+    row_ops();
+    sampling();
+    octavo_pool_free(pool);
+}

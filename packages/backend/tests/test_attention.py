@@ -1,0 +1,110 @@
+"""Paged attention against attention written out, and against itself under any chunking."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from octavo_backend import AttentionOptions, Spans
+from octavo_protocol import KVLayout
+
+BLOCKS, CONTEXT = 120, 640
+
+
+def new_cache(backend, dtype, heads, kv_heads, size):
+    name = str(dtype).removeprefix("torch.")
+    layout = KVLayout(layers=2, kv_heads=kv_heads, head_size=size, block_size=16, dtype=name)
+    cache = backend.allocate(layout, BLOCKS + 1, heads=heads, rows=3, context=CONTEXT)
+    for row, blocks in enumerate((torch.randperm(BLOCKS) + 1).view(3, -1).tolist()):
+        cache.assign(row, 0, blocks)
+    return cache
+
+
+def new_qkv(tokens, dtype, heads, kv_heads, size):
+    return (
+        torch.randn(tokens, heads + 2 * kv_heads, size)
+        .to(dtype)
+        .float()
+        .split([heads, kv_heads, kv_heads], 1)
+    )
+
+
+def attend(cache, options, *spans):
+    """A span is a row, its whole q, k and v, and the positions to run."""
+    rows, starts, counts = np.array([(row, start, end - start) for row, _, start, end in spans], np.int32).T
+    cache.plan(Spans(rows, starts, counts))
+    q, k, v = (torch.cat([qkv[part][start:end] for _, qkv, start, end in spans]) for part in range(3))
+    return cache.attend(1, q, k, v, options).clone().split(counts.tolist())
+
+
+def written_out(q, k, v, options):
+    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
+    scores = torch.einsum("thd,shd->hts", q.double(), k) * options.scale
+    scores[:, (distance < 0) | (distance >= (options.window or len(q)))] = -torch.inf
+    return torch.einsum("hts,shd->thd", scores.softmax(-1), v).float()
+
+
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((3, 1, 64), None),
+        ((2, 2, 6), None),
+        ((14, 2, 16), 300),
+        ((2, 1, 80), 5),
+        ((1, 1, 256), None),
+        ((50, 1, 8), 70),
+    ],
+)
+def test_right_and_exact(cpu, reference, dtype, shape, window):
+    options = AttentionOptions(shape[2] ** -0.5, window)
+    qkv, other = new_qkv(550, dtype, *shape), new_qkv(40, dtype, *shape)
+    expected = written_out(*qkv, options)
+    cache = new_cache(cpu, dtype, *shape)
+    (whole,) = attend(cache, options, (0, qkv, 0, 550))
+    assert_close(whole, expected, atol=3e-2 if dtype == torch.bfloat16 else 1e-5, rtol=0)
+    assert_close(attend(new_cache(reference, dtype, *shape), options, (0, qkv, 0, 550))[0], expected)
+
+    cuts = [0, 1, 2, 15, 17, 100, 254, 255, 256, 257, 259, 263, 511, 513, 514, 549, 550]
+    for step, (start, end) in enumerate(itertools.pairwise(cuts)):
+        _, chunk = attend(cache, options, (2, other, 2 * step, 2 * step + 2), (1, qkv, start, end))
+        assert torch.equal(chunk, whole[start:end]), (start, end)
+
+
+def test_a_span_reads_blocks_that_another_writes_in_the_same_step(cpu, reference):
+    shape, options = (2, 1, 16), AttentionOptions(0.25)
+    qkv = new_qkv(40, torch.float32, *shape)
+    for backend in (cpu, reference):
+        cache = new_cache(backend, torch.float32, *shape)
+        cache.assign(1, 0, cache.tables[0, :2])
+        borrower, owner = attend(cache, options, (1, qkv, 32, 40), (0, qkv, 0, 40))
+        assert_close(borrower, owner[32:])
+
+
+def test_a_blocks_last_owner_cannot_spoil_the_next(cpu, dtype):
+    shape, options = (2, 1, 16), AttentionOptions(0.25)
+    qkv, cache = new_qkv(5, dtype, *shape), new_cache(cpu, dtype, *shape)
+    (clean,) = attend(cache, options, (0, qkv, 0, 5))
+    for poison in (torch.nan, torch.inf, -torch.inf):
+        attend(cache, options, (0, [x * poison for x in new_qkv(16, dtype, *shape)], 0, 16))
+        assert torch.equal(attend(cache, options, (0, qkv, 0, 5))[0], clean)
+
+
+@pytest.mark.parametrize("size", [6, 64])
+def test_blocks_leave_and_arrive_in_the_canonical_layout(cpu, reference, dtype, size):
+    shape, options = (4, 2, size), AttentionOptions(0.2)
+    qkv = new_qkv(33, dtype, *shape)
+    for backend in (cpu, reference):
+        cache = new_cache(backend, dtype, *shape)
+        (whole,) = attend(cache, options, (0, qkv, 0, 33))
+        exported = cache.export_blocks(cache.tables[0, :2].tolist())
+        assert exported.shape == (2, *cache.layout.block_shape)
+        for half in (0, 1):
+            assert torch.equal(exported[:, 1, half].flatten(0, 1).float(), qkv[1 + half][:32])
+
+        cache.import_blocks(cache.tables[1, :2].tolist(), exported)
+        cache.copy(list(zip(cache.tables[1, :2], cache.tables[2, :2], strict=True)))
+        for row in (1, 2):
+            assert_close(attend(cache, options, (row, qkv, 32, 33))[0], whole[32:])
