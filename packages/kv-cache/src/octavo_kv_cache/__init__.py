@@ -1,6 +1,18 @@
 """The bookkeeping of a paged KV cache. The tensors belong to a backend."""
 
+from octavo_kv_cache.disk import DiskTier
 from octavo_kv_cache.hashing import BlockHash, extend_hashes, root_hash
 from octavo_kv_cache.pool import NULL_BLOCK, AuditError, BlockPool
+from octavo_kv_cache.tier import HostTier, Tier
 
-__all__ = ["NULL_BLOCK", "AuditError", "BlockHash", "BlockPool", "extend_hashes", "root_hash"]
+__all__ = [
+    "NULL_BLOCK",
+    "AuditError",
+    "BlockHash",
+    "BlockPool",
+    "DiskTier",
+    "HostTier",
+    "Tier",
+    "extend_hashes",
+    "root_hash",
+]

@@ -1,10 +1,11 @@
 """Who holds which block, and which blocks can be found again by name."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from octavo_kv_cache.hashing import BlockHash
-from octavo_protocol import ErrorCode, OctavoError
+from octavo_kv_cache.tier import Tier
+from octavo_protocol import ErrorCode, KVLayout, OctavoError
 
 NULL_BLOCK = 0
 """Never handed out, so that a batch's padding has somewhere to write."""
@@ -28,6 +29,13 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._by_name: dict[BlockHash, int] = {}
         self._names: dict[int, BlockHash] = {}
+        self.on_publish: Callable[[BlockHash], object] = lambda name: None
+        """Told of each name that a block takes."""
+
+    @classmethod
+    def own_tiers(cls, layout: KVLayout) -> list[Tier]:
+        """For a plugin to override: tiers that an engine puts below those of host memory and disk."""
+        return []
 
     @property
     def free(self) -> int:
@@ -86,6 +94,7 @@ class BlockPool:
         if name not in self._by_name and block not in self._names:
             self._by_name[name] = block
             self._names[block] = name
+            self.on_publish(name)
 
     def release(self, blocks: Sequence[int]) -> None:
         """Drop one holder from each block of a table."""

@@ -2,7 +2,7 @@
 
 from octavo_protocol.errors import ErrorCode, ErrorInfo, OctavoError
 from octavo_protocol.events import Delta, End, Event, FinishReason, Metrics, Start, TopLogprobs
-from octavo_protocol.kv import KVLayout
+from octavo_protocol.kv import HandOver, KVLayout
 from octavo_protocol.request import Request
 from octavo_protocol.sampling import SamplingParams
 from octavo_protocol.structured import StructuredOutputs
@@ -16,6 +16,7 @@ __all__ = [
     "ErrorInfo",
     "Event",
     "FinishReason",
+    "HandOver",
     "KVLayout",
     "Message",
     "Metrics",

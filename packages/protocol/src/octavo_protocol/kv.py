@@ -1,8 +1,8 @@
-"""The shape of KV blocks outside a backend."""
+"""The shape of KV blocks outside a backend, and their hand-over from one engine to another."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from octavo_protocol.record import record
 
@@ -31,3 +31,12 @@ class KVLayout:
     @property
     def block_bytes(self) -> int:
         return self.token_bytes * self.block_size
+
+
+@record
+class HandOver:
+    """Two engines get the same prompt and ticket: one computes and holds the KV, and the other pulls it."""
+
+    ticket: Annotated[str, Field(pattern="^[!-~]{1,256}$")]
+    source: Annotated[str, Field(pattern="^[!-~]{1,253}:[0-9]{1,5}$")] | None = None
+    """The HOST:PORT to pull from. None for the engine that holds."""

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from octavo_protocol.kv import HandOver
 from octavo_protocol.record import record
 from octavo_protocol.sampling import MAX_TOKEN_IDS, SamplingParams, TokenId
 
@@ -23,6 +24,8 @@ class Request:
     """Only requests with the same salt share cached blocks."""
     marker_token_ids: Annotated[tuple[TokenId, ...], Field(max_length=MAX_TOKEN_IDS)] = ()
     """Special tokens that are never skipped, because they mark the answer's tool calls and reasoning."""
+    hand_over: HandOver | None = None
+    """Set by a router that splits the request. Never take it from a client: it names an address."""
     request_id: Annotated[str, Field(min_length=1, max_length=256)] = Field(default_factory=_new_id)
     trace_id: Annotated[str, Field(pattern="^[0-9a-f]{32}$")] = Field(default_factory=_new_id)
     """A W3C trace id."""

@@ -56,6 +56,9 @@ class Answer:
                 break
             if is_stop_token and score.token in self._params.stop_token_ids:
                 stop_reason = score.token
+            # A delta for each token, so that a stream's pieces depend on the request alone too.
+            if score is not update.scores[-1] and (delta := self._delta(update.choice, final=False)):
+                events.append(delta)
         if delta := self._delta(update.choice, final=finish_reason is not None):
             events.append(delta)
         if finish_reason:

@@ -1,8 +1,23 @@
 """Every engine setting, declared once. Keywords, flags, variables and YAML keys all come from these fields."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, FilePath, NonNegativeInt, PositiveInt
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    FilePath,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+DEFAULT_DISK_CACHE_SIZE = 16 << 30
+
+Secret = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]
+Seconds = Annotated[float, Field(gt=0, le=3600)]
 
 
 class EngineSettings(BaseModel):
@@ -34,3 +49,37 @@ class EngineSettings(BaseModel):
     """priority (first come among equals), fcfs, or a plugin's name."""
     kv_store: str = "paged"
     """paged, or a plugin's name."""
+    host_cache_size: ByteSize | None = None
+    """Bytes of host memory that keep blocks after the KV cache has evicted them. Default: none."""
+    disk_cache: Path | None = None
+    """A folder that keeps blocks after eviction, and across restarts."""
+    disk_cache_size: Annotated[ByteSize, Field(gt=0)] | None = None
+    """Most bytes in that folder. Default: 16GiB."""
+    role: Literal["both", "prefill", "decode"] = "both"
+    """both, or behind `octavo route`: prefill to lend the KV of prompts, decode to pull it."""
+    kv_host: str | None = None
+    """Where a prefill worker lends KV, and what it advertises. Default: 127.0.0.1."""
+    kv_port: Annotated[int, Field(ge=0, le=65535)] = 0
+    """The port for that. Default: a free one."""
+    transport: str = "auto"
+    """auto (shm on one host, else grpc), grpc, shm, or a plugin's name."""
+    kv_token: Secret | None = Field(default=None, repr=False)
+    """A secret that the router and its workers share. Prefer OCTAVO_KV_TOKEN."""
+    kv_tls_cert: FilePath | None = None
+    """This worker's PEM certificate, for KV over TLS."""
+    kv_tls_key: FilePath | None = None
+    """That certificate's key."""
+    kv_tls_ca: FilePath | None = None
+    """The PEM roots that must have signed the other worker's certificate."""
+    kv_timeout: Seconds = 20.0
+    """Most seconds that a decode worker waits for a next block before it computes the rest itself."""
+    kv_lease: Seconds = 60.0
+    """Most seconds that a prefill worker holds blocks that nobody pulls."""
+    allow_inexact_kv: bool = False
+    """Exchange KV with workers of other numerics that set this too. Answers are then no longer exact."""
+
+    @model_validator(mode="after")
+    def _check_disk_cache(self) -> Self:
+        if self.disk_cache_size and not self.disk_cache:
+            raise ValueError("disk_cache_size is set, but no disk_cache. Name a folder for it.")
+        return self

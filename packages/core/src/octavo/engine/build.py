@@ -18,6 +18,7 @@ from octavo.engine.engine import Engine
 from octavo.engine.messages import EngineInfo
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Scheduler
+from octavo.engine.transfer.identity import WeightsDigest, numerics_id
 from octavo.models.checkpoint import Checkpoint, RandomTensors
 from octavo.models.loader import Loader, read_config
 from octavo.models.rope import longest_context
@@ -48,6 +49,7 @@ def build_engine(
     )
     dtype: torch.dtype = getattr(torch, layout.dtype)
     _check_fit(spec.parameters * dtype.itemsize, backend)
+    digest = WeightsDigest(folder, settings)
     tensors = RandomTensors() if settings.load_format == "random" else Checkpoint(folder)
     with _progress_bar() as bar:
         task = bar.add_task("Loading", total=len(spec.layers))
@@ -71,12 +73,14 @@ def build_engine(
         kv_layout=layout,
         kv_blocks=blocks,
         honours_priority=policy.honours_priority,
+        weights_id=digest.result(model),
+        numerics_id=numerics_id(backend, layout.dtype, settings),
     )
     _report(info, context, backend.threads)
     scheduler = Scheduler(
         BlockTables(new_pool(blocks), layout.block_size),
         policy,
-        identity=f"{folder.resolve()} {info.device} {info.kernels} {info.dtype}",
+        identity=f"{info.weights_id} {info.numerics_id}",
         max_running=info.max_running,
         max_batch_tokens=info.max_batch_tokens,
     )

@@ -37,7 +37,7 @@ def main() -> None:
     parent = _Parent(int(sys.argv[1]))
     folder, settings, log_level = parent.connection.recv()
     logging.basicConfig(format="%(message)s", handlers=[logging.handlers.QueueHandler(parent)])
-    for name in ("octavo", "octavo_backend"):
+    for name in ("octavo", "octavo_backend", "octavo_comm"):
         logging.getLogger(name).setLevel(log_level)
     inbox = Inbox()
     threading.Thread(target=parent.listen, args=[inbox], daemon=True).start()

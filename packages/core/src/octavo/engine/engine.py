@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from octavo.engine.messages import EngineInfo, Score, Submit, Update
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Scheduler
-from octavo.engine.sequence import Guide
+from octavo.engine.sequence import Guide, Sequence
 from octavo_protocol import OctavoError
 
 
@@ -18,19 +18,19 @@ class Engine:
         """With a `depth` of 1 each step is settled at once. With 2, the next is scheduled while it runs."""
         self.info = info
         self.scheduler = scheduler
-        self._runner = runner
+        self.runner = runner
         self._depth = depth
         self._pending: deque[Callable[[], list[Score]]] = deque()
 
-    def add(self, submit: Submit, guides: Iterable[Guide] = ()) -> None:
-        self.scheduler.add(submit, guides)
+    def add(self, submit: Submit, guides: Iterable[Guide] = ()) -> Sequence:
+        return self.scheduler.add(submit, guides)
 
     def step(self) -> list[Update]:
         updates: list[Update] = []
         batch = self.scheduler.schedule()
         if batch:
-            self._runner.forward(batch)
-            self._pending.append(self._runner.sample(batch, self._masks(updates)))
+            self.runner.forward(batch)
+            self._pending.append(self.runner.sample(batch, self._masks(updates)))
         return updates + self._settle(keep=self._depth - 1 if batch else 0)
 
     def _settle(self, keep: int) -> list[Update]:

@@ -1,5 +1,6 @@
 """What the front end and the engine tell each other. Private to the core, so free to change."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,7 +48,14 @@ class Compiled:
     submit: Submit
 
 
-Command = Submit | Abort | ResetPrefixCache | Vocabulary | Compiled
+@dataclass(frozen=True)
+class Call:
+    """From the engine to itself: work that another thread has left for the one that owns the pool."""
+
+    action: Callable[[], object]
+
+
+Command = Submit | Abort | ResetPrefixCache | Vocabulary | Compiled | Call
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,10 @@ class EngineInfo:
     kv_layout: KVLayout
     kv_blocks: int
     honours_priority: bool
+    weights_id: str = ""
+    numerics_id: str = ""
+    kv_address: str | None = None
+    """Where a prefill engine lends its blocks."""
 
 
 class Score(NamedTuple):
@@ -103,6 +115,10 @@ class EngineStats:
     prompt_tokens_cached: int = 0
     generated_tokens: int = 0
     steps: int = 0
+    kv_transfer_bytes: int = 0
+    kv_transfer_failures: int = 0
+    kv_leases_expired: int = 0
+    kv_tier_blocks_read: int = 0
 
 
 @dataclass(frozen=True)

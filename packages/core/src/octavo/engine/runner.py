@@ -22,7 +22,7 @@ class Runner:
     def __init__(self, model: Decoder, info: EngineInfo) -> None:
         self._model = model
         self._backend = backend = model.backend
-        self._cache = backend.allocate(
+        self.cache = backend.allocate(
             info.kv_layout,
             info.kv_blocks + 1,
             heads=model.spec.heads,
@@ -49,7 +49,7 @@ class Runner:
         places = rows.astype(np.int64).repeat(counts) * self._history.shape[1] + positions
         self._ids[:tokens] = self._backend.take(self._history.view(-1), places)
         self._positions[:tokens] = torch.from_numpy(positions)
-        self._cache.plan(Spans(rows, starts, counts))
+        self.cache.plan(Spans(rows, starts, counts))
         self._hidden = self._step(tokens)
 
     def sample(self, batch: Batch, masks: Mapping[int, NDArray[np.int32]]) -> Callable[[], list[Score]]:
@@ -83,9 +83,9 @@ class Runner:
                 np.array(tokens, np.int32)
             )
         for row, first, blocks in batch.new_blocks:
-            self._cache.assign(row, first, blocks)
+            self.cache.assign(row, first, blocks)
         if batch.copies:
-            self._cache.copy(batch.copies)
+            self.cache.copy(batch.copies)
 
     def _step(self, tokens: int) -> Tensor:
         bucket = self._backend.bucket(tokens, len(self._ids))
@@ -96,7 +96,7 @@ class Runner:
         return self._captured[bucket](tokens)
 
     def _step_of(self, size: int) -> Callable[[], Tensor]:
-        return partial(self._model.forward, self._ids[:size], self._positions[:size], self._cache)
+        return partial(self._model.forward, self._ids[:size], self._positions[:size], self.cache)
 
 
 def _rule(submit: Submit, choice: int) -> SamplingRule:

@@ -30,7 +30,7 @@ class Scheduler:
         self._free_rows = list(reversed(range(max_running)))
 
         self._requests: dict[int, list[Sequence]] = {}
-        self._waiting = WaitingQueue()
+        self.waiting = WaitingQueue()
         self._running: list[Sequence] = []  # In order: the last is the first to be preempted.
         self._retired: list[Sequence] = []  # Finished, but a step in flight still touches their blocks.
         self.in_flight: deque[tuple[Batch, list[Sequence]]] = deque()
@@ -47,7 +47,7 @@ class Scheduler:
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._running),
-            waiting=len(self._waiting),
+            waiting=len(self.waiting),
             kv_blocks_used=self.tables.pool.used,
             kv_blocks_cached=self.tables.pool.cached,
             preemptions=self._preemptions,
@@ -57,7 +57,8 @@ class Scheduler:
             steps=self._next.step,
         )
 
-    def add(self, submit: Submit, guides: Iterable[Guide] = ()) -> None:
+    def add(self, submit: Submit, guides: Iterable[Guide] = ()) -> Sequence:
+        """Returns the sequence that will run the prompt."""
         request = submit.request
         rank, arrival = self._policy.rank(request), next(self._arrivals)
         root = root_hash(self._identity, request.cache_salt)
@@ -66,7 +67,8 @@ class Scheduler:
             for choice, guide in itertools.zip_longest(range(request.sampling.n), guides)
         ]
         # The others join the queue when this one has run the prompt, whose blocks they then share.
-        self._waiting.add(choices[0])
+        self.waiting.add(choices[0])
+        return choices[0]
 
     def abort(self, key: int, choice: int | None = None) -> None:
         """A single choice can be aborted only once it has reported a token."""
@@ -78,11 +80,11 @@ class Scheduler:
         batch, running, size = self._next, self._running, self.tables.block_size
         scheduled: list[Sequence] = []
         budget, place = self._budget, 0
-        candidate = self._waiting.first()
+        candidate = self.waiting.first()
         while budget:
             if candidate and (place == len(running) or candidate.order < running[place].order):
                 if self._admit(candidate, place):
-                    candidate = self._waiting.first()
+                    candidate = self.waiting.first()
                 elif self._outranks_last(candidate, place):
                     break  # The victim must sit this step out before it can be preempted.
                 else:
@@ -161,7 +163,7 @@ class Scheduler:
         self._generated += len(update.scores)
         if update.opening and sequence.choice == 0:
             for sibling in self._requests[update.key][1:]:
-                self._waiting.add(sibling)
+                self.waiting.add(sibling)
         if update.finish_reason:
             self._finish(sequence)
         elif len(sequence.tokens) > sequence.length:  # A guide has forced tokens.
@@ -174,7 +176,7 @@ class Scheduler:
         while not (self._free_rows and self.tables.open(sequence, sibling, len(self._running), batch)):
             if not (self._outranks_last(sequence, place) and self._preempt_last()):
                 return False
-        self._waiting.pop()
+        self.waiting.pop()
         self._running.insert(place, sequence)
         sequence.row = self._free_rows.pop()
         sequence.prompt_step = sequence.last_step = batch.step
@@ -195,7 +197,7 @@ class Scheduler:
             return False
         victim = self._running.pop()
         self._release(victim)
-        self._waiting.add(victim)
+        self.waiting.add(victim)
         self._preemptions += 1
         return True
 
@@ -204,7 +206,7 @@ class Scheduler:
             return
         sequence.finished = True
         if sequence.row < 0:
-            self._waiting.discard(sequence)
+            self.waiting.discard(sequence)
         else:
             self._running.remove(sequence)
             self._retire(sequence)

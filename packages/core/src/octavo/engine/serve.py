@@ -1,6 +1,8 @@
 """An engine's life: load, then take commands and step until told to end."""
 
+import contextlib
 import logging
+import queue
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +16,7 @@ from octavo.engine.grammars import Grammars
 from octavo.engine.link import Inbox
 from octavo.engine.messages import (
     Abort,
+    Call,
     Command,
     Compiled,
     EngineInfo,
@@ -24,6 +27,7 @@ from octavo.engine.messages import (
     Update,
     Vocabulary,
 )
+from octavo.engine.transfer.transfers import Transfers
 from octavo_protocol import ErrorCode, ErrorInfo, OctavoError
 
 log = logging.getLogger(__name__)
@@ -42,13 +46,14 @@ def serve(
 
     grammars = Grammars(lambda compiled: inbox.put([compiled]))
     try:
-        with torch.no_grad():
+        with torch.no_grad(), contextlib.ExitStack() as cleanup:
             engine = build_engine(folder, settings, give_up_if_closed)
-            deliver(engine.info)
-            while (commands := _take_commands(engine, inbox)) is not None:
-                updates = [update for command in commands for update in _apply(engine, grammars, command)]
-                updates += engine.step()
-                deliver(Outputs(engine.scheduler.stats, updates))
+            transfers = Transfers(engine, settings, inbox, cleanup)
+            deliver(transfers.info)
+            while (commands := _take_commands(inbox, transfers.pause)) is not None:
+                updates = [news for order in commands for news in _apply(engine, grammars, transfers, order)]
+                updates += transfers.step()
+                deliver(Outputs(transfers.stats, updates))
     except OctavoError as error:
         deliver(error.info)
     except BaseException as error:
@@ -58,21 +63,20 @@ def serve(
         grammars.close()
 
 
-def _take_commands(engine: Engine, inbox: Inbox) -> list[Command] | None:
-    """Sleeps while there is no work. None means to end."""
+def _take_commands(inbox: Inbox, pause: float | None) -> list[Command] | None:
+    """Sleeps for up to `pause` seconds until there is one. None means to end."""
     taken: list[Command] = []
-    while not (taken or engine.scheduler.busy) or not inbox.empty():
-        commands = inbox.get()
-        if commands is None:
-            return None
-        taken += commands
+    with contextlib.suppress(queue.Empty):
+        while (commands := inbox.get(timeout=0 if taken else pause)) is not None:
+            taken += commands
+        return None
     return taken
 
 
-def _apply(engine: Engine, grammars: Grammars, command: Command) -> list[Update]:
+def _apply(engine: Engine, grammars: Grammars, transfers: Transfers, command: Command) -> list[Update]:
     match command:
         case Submit(grammar=None):
-            engine.add(command)
+            transfers.add(engine.add(command))
         case Submit():
             grammars.begin(command)
         case Compiled(submit):
@@ -82,12 +86,16 @@ def _apply(engine: Engine, grammars: Grammars, command: Command) -> list[Update]
                 choices = range(submit.request.sampling.n)
                 return [Update(submit.key, choice, [], None, "error", error.info) for choice in choices]
             if guides:
-                engine.add(submit, guides)
+                transfers.add(engine.add(submit, guides))
         case Abort(key, index):
             grammars.abort(key)
             engine.scheduler.abort(key, index)
+            transfers.abort(key)
         case Vocabulary():
             grammars.load(command)
         case ResetPrefixCache():
             engine.scheduler.tables.pool.forget()
+            transfers.forget()
+        case Call(action):
+            action()
     return []

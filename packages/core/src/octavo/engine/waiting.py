@@ -13,6 +13,9 @@ class WaitingQueue:
     def __len__(self) -> int:
         return len(self._members)
 
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._members
+
     def add(self, sequence: Sequence) -> None:
         self._members.add(sequence)
         heapq.heappush(self._heap, sequence)
@@ -27,7 +30,7 @@ class WaitingQueue:
             self._members.remove(heapq.heappop(self._heap))
 
     def discard(self, sequence: Sequence) -> None:
-        """For a sequence that will never come back."""
+        """If it comes back, it may be in the heap twice, which does no harm."""
         self._members.discard(sequence)
         if len(self._heap) > 2 * len(self._members):
             self._heap = sorted(self._members)

@@ -1,0 +1,97 @@
+"""The decode side's pulls from prefill engines."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+
+from octavo.engine.transfer.dock import Bytes, Dock
+from octavo_comm import Connection
+from octavo_kv_cache import BlockHash
+from octavo_protocol import ErrorCode, HandOver, OctavoError
+
+_WINDOW_BYTES = 32 << 20
+"""Of host memory for one fetch. A longer prompt comes in several pulls."""
+_WINDOW_BLOCKS = 4096
+_MOST_PEERS = 256
+_LONGEST_PULL = 3600
+
+
+class Signal:
+    """Wakes a fetch's thread: for news of its pull, or because it is no longer wanted."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.raised = threading.Event()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.raised.set()
+
+
+class Peers:
+    """For the fetches' threads."""
+
+    def __init__(self, dock: Dock, connect: Callable[[str], Connection], timeout: float) -> None:
+        self._dock = dock
+        self._connect = connect
+        self._timeout = timeout
+        self._connections: OrderedDict[str, Connection] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def pull(self, hand_over: HandOver, names: Sequence[BlockHash], signal: Signal) -> Iterator[Bytes]:
+        """The blocks in order, as they arrive. Each piece is good until the next is asked for."""
+        connection = self._connection(hand_over)
+        window = self._dock.buffer(min(len(names), self._dock.blocks_in(_WINDOW_BYTES), _WINDOW_BLOCKS))
+        for first in range(0, len(names), len(window)):
+            wanted = names[first : first + len(window)]
+            yield from self._pull_window(connection, hand_over.ticket, wanted, window, signal)
+
+    def release(self, hand_over: HandOver) -> None:
+        """If this does not arrive, the lease expires."""
+        self._connection(hand_over).release(hand_over.ticket)
+
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.close()
+
+    def _pull_window(
+        self, connection: Connection, ticket: str, names: Sequence[BlockHash], window: Bytes, signal: Signal
+    ) -> Iterator[Bytes]:
+        buffers = [row.data for row in window[: len(names)]]
+        pull = connection.pull(
+            ticket, names, buffers, timeout=_LONGEST_PULL, on_progress=lambda _: signal.raised.set()
+        )
+        taken = 0
+        try:
+            while taken < len(names):
+                signal.raised.clear()
+                done, received = pull.done, pull.received
+                if signal.cancelled:
+                    raise _failure("it is no longer wanted")
+                if received > taken:
+                    self._dock.count("kv_transfer_bytes", window[taken:received].nbytes)
+                    yield window[taken:received]
+                    taken = received
+                elif done:
+                    raise pull.error or _failure("the lease ended before all blocks had come")
+                elif not signal.raised.wait(self._timeout):
+                    raise _failure(f"no block came for {self._timeout:g} s (kv_timeout)")
+            pull.wait(self._timeout)  # A pull that ends well leaves its channel fit for the next.
+        finally:
+            pull.cancel()
+
+    def _connection(self, hand_over: HandOver) -> Connection:
+        assert hand_over.source
+        with self._lock:
+            connection = self._connections.pop(hand_over.source, None) or self._connect(hand_over.source)
+            self._connections[hand_over.source] = connection
+            oldest = (
+                self._connections.popitem(last=False)[1] if len(self._connections) > _MOST_PEERS else None
+            )
+        if oldest:
+            oldest.close()
+        return connection
+
+
+def _failure(cause: str) -> OctavoError:
+    return OctavoError(ErrorCode.KV_TRANSFER_FAILED, f"{cause}.")
