@@ -1,4 +1,4 @@
-"""`nox -s neon`: the NEON kernels under qemu-user, against the generic ones that the other tests hold to torch."""
+"""`nox -s neon`: the NEON kernels under qemu-user, against the generic ones, which are held to torch."""
 
 import importlib.util
 import subprocess

@@ -1,0 +1,39 @@
+import pytest
+import torch
+import transformers
+
+SIZES = {
+    "vocab_size": 211,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 400,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+@pytest.fixture(scope="session")
+def make_checkpoint(tmp_path_factory):
+    """Saves a tiny random model of a family, with no tokenizer. Returns the folder and transformers' model."""
+
+    def make(family="llama", **changes):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **SIZES | changes)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        with torch.no_grad():
+            # transformers' own start is too tame to show a fault: no biases, unit norms, flat attention.
+            for weight in model.parameters():
+                weight.add_(torch.randn_like(weight) * 0.2)
+        folder = tmp_path_factory.mktemp(family)
+        model.save_pretrained(folder)
+        return folder, model
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(make_checkpoint):
+    return make_checkpoint()[0]
