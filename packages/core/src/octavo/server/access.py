@@ -6,12 +6,12 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from octavo.config.server import ServerSettings
+from octavo.config.server import HttpSettings
 from octavo.server.errors import Refusal
 from octavo.server.service import Service
 
 
-def check_key(settings: ServerSettings, headers: Headers) -> None:
+def check_key(settings: HttpSettings, headers: Headers) -> None:
     if settings.api_key is None:
         return
     scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -24,7 +24,7 @@ def check_key(settings: ServerSettings, headers: Headers) -> None:
         )
 
 
-def check_origin(settings: ServerSettings, headers: Headers) -> None:
+def check_origin(settings: HttpSettings, headers: Headers) -> None:
     """A browser asks before it sends JSON to another origin, but any page can post a form or plain text."""
     origin = headers.get("origin")
     media_type = headers.get("content-type", "").partition(";")[0].strip().lower()

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from octavo.config.server import HttpSettings
 from octavo.server.access import check_operator
 from octavo.server.dialects import anthropic, chat, completions, responses, tokens
 from octavo.server.dialects.anthropic_body import CountBody, MessagesBody
@@ -22,6 +23,7 @@ from octavo.server.gate import Gate
 from octavo.server.openapi import describe_bodies
 from octavo.server.respond import generate, json_response, prepare
 from octavo.server.service import Service
+from octavo.server.worker import STATE, add_worker_routes
 from octavo_protocol import OctavoError
 
 B = TypeVar("B", bound=Body)
@@ -37,7 +39,7 @@ _PAGE_HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
-_OPEN_PATHS = frozenset({"/health", "/ready", "/metrics", "/openapi.json", *_PLAYGROUND})
+OPEN_PATHS = frozenset({"/health", "/ready", "/metrics", "/openapi.json", STATE, *_PLAYGROUND})
 
 
 async def _compute(exchange: Exchange, kind: type[B], work: Callable[[Exchange, B], Json]) -> Response:
@@ -70,10 +72,17 @@ def build_app(service: Service) -> ASGIApp:
     _add_model_routes(app, service)
     _add_stored_responses(app, service)
     _add_operations(app, service)
+    add_worker_routes(
+        app, service, {path: (kind, reply) for path, kind, way, reply in _POSTS if way is generate}
+    )
     for path, (name, media_type) in _PLAYGROUND.items():
         app.add_route(path, partial(_page, name, media_type), ["GET"], include_in_schema=False)
-    app.add_middleware(Gate, service=service, open_paths=_OPEN_PATHS)
-    if not (origins := service.settings.allowed_origins):
+    app.add_middleware(Gate, service=service, open_paths=OPEN_PATHS)
+    return allow_origins(app, service.settings)
+
+
+def allow_origins(app: ASGIApp, settings: HttpSettings) -> ASGIApp:
+    if not (origins := settings.allowed_origins):
         return app
     exposed = ["x-request-id", "request-id", "retry-after", "x-octavo-skipped"]
     return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import logging
 import math
 import re
@@ -11,11 +13,12 @@ from collections.abc import AsyncIterator
 
 from opentelemetry.trace import StatusCode
 from starlette.datastructures import Headers
-from starlette.types import Scope
+from starlette.types import Scope, Send
 
 from octavo.server.errors import Json, name_of, status_of
+from octavo.server.routed import HAND_OVER, NONCE, Nonce, read_hand_over
 from octavo.server.service import Service
-from octavo_protocol import ErrorCode, Metrics, OctavoError
+from octavo_protocol import ErrorCode, Metrics, OctavoError, Request
 
 HUNG_UP = 499
 
@@ -34,8 +37,10 @@ log = logging.getLogger("octavo.server.requests")
 
 
 class Exchange:
-    def __init__(self, service: Service, scope: Scope) -> None:
+    def __init__(self, service: Service, scope: Scope, send: Send) -> None:
         self.service = service
+        self.send_piece = send
+        """Past all middleware, for the middle of a stream."""
         self.headers = Headers(scope=scope)
         self.body = bytearray()
         self.status = HUNG_UP
@@ -51,6 +56,21 @@ class Exchange:
         self._arrived = time.monotonic()
         self._error: OctavoError | None = None
         self._usage: Json = {}
+
+    @functools.cached_property
+    def nonce(self) -> Nonce:
+        return Nonce(self.headers.get(NONCE))
+
+    def as_routed(self, requests: list[Request]) -> list[Request]:
+        """With the seeds and the hand-over that a router has given them."""
+        requests = [self.nonce.seed(place, request) for place, request in enumerate(requests)]
+        if HAND_OVER in self.headers:
+            settings = self.service.settings
+            hand_over = read_hand_over(settings.kv_token, self._scope)
+            if hand_over and settings.role == "decode" and len(requests) == 1:
+                return [dataclasses.replace(requests[0], hand_over=hand_over)]
+            self.skipped.append("hand-over")
+        return requests
 
     @contextlib.asynccontextmanager
     async def deadline(self) -> AsyncIterator[None]:

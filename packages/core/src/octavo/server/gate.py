@@ -33,7 +33,7 @@ class Gate:
         if scope["path"] in self._open_paths:
             await self._app(scope, receive, send)
             return
-        exchange = Exchange(self._service, scope)
+        exchange = Exchange(self._service, scope, send)
         scope["exchange"] = exchange
         reporter = _Reporter(exchange, send)
         self._service.open_requests += 1

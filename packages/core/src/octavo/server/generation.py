@@ -44,6 +44,7 @@ class Generation(AsyncEvents):
         self._streamed = streamed
         self._exchange = exchange
         self._metrics = exchange.service.metrics
+        self._pacer = exchange.service.pacer
         self._held: list[list[Event]] = [[] for _ in requests]
         self._last_delta: dict[tuple[int, int], float] = {}
         self._usage = {"prompt_tokens": 0, "cached_tokens": 0, "completion_tokens": 0}
@@ -77,7 +78,8 @@ class Generation(AsyncEvents):
             else:
                 self._count_end(event)
         if self._streamed:
-            super()._put(place, events)
+            self._queue.extend([(place, event) for event in events])
+            self._pacer.wake(self._loop, self._arrived)
         else:
             self._held[place] += events
             if events and isinstance(events[-1], End):
@@ -88,7 +90,9 @@ class Generation(AsyncEvents):
             self._loop.call_soon_threadsafe(self.abort)
 
     def _count_delta(self, place: int, delta: Delta) -> None:
-        self.size += len(delta.token_ids) + sum(map(len, delta.top_logprobs or ()))
+        self.size += len(delta.token_ids)
+        if delta.top_logprobs:
+            self.size += sum(map(len, delta.top_logprobs))
         now = time.monotonic()
         if last := self._last_delta.get((place, delta.index)):
             self._metrics.between_tokens.observe(now - last)

@@ -15,9 +15,10 @@ import time
 from collections.abc import Callable, Iterator
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from octavo.api.frontend import Frontend
-from octavo.config.server import ServerSettings
+from octavo.config.server import HttpSettings, ServerSettings
 from octavo.server.app import build_app
 from octavo.server.connection import Connection
 from octavo.server.logs import configure_logs
@@ -40,14 +41,14 @@ class _Interrupted(BaseException):
         self.status = 128 + number
 
 
-def serve(model: str, settings: ServerSettings) -> int:
+def serve(model: str, settings: ServerSettings, bound: socket.socket | None = None) -> int:
     """Serves until a signal comes or the engine fails, and returns the exit status. For the main thread."""
     configure_logs(settings)
     if settings.max_queued is None:
         settings = settings.model_copy(update={"max_queued": DEFAULT_MAX_QUEUED})
-    _allow_many_connections()
+    allow_many_connections()
     stops = _Stops()
-    with _listen(settings.host, settings.port) as listener:
+    with bound or listen(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
         service = Service(model, settings, loopback=ipaddress.ip_address(host).is_loopback)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -65,6 +66,7 @@ def serve(model: str, settings: ServerSettings) -> int:
 def _announce(service: Service, frontend: Frontend, url: str) -> None:
     # A full collection would walk all that transformers imported, and hold up every stream meanwhile.
     gc.freeze()
+    gc.set_threshold(50_000)  # Tokens on their way are many objects, and none is in a cycle.
     service.attach(frontend)
     if not service.loopback and not service.settings.api_key:
         log.warning("Anyone who can reach %s can use it. Set --api-key to change that.", url)
@@ -88,7 +90,7 @@ def _run(service: Service, stops: _Stops) -> int:
     return 0
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -102,7 +104,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise OctavoError(ErrorCode.UNAVAILABLE, message) from None
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
     if 0 <= soft < wanted:
@@ -110,10 +112,9 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-@contextlib.contextmanager
-def _serving_http(service: Service, listener: socket.socket, stops: _Stops) -> Iterator[None]:
-    config = uvicorn.Config(
-        build_app(service),
+def http_config(app: ASGIApp, settings: HttpSettings, grace: float) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
         http=Connection,
         ws="none",
         lifespan="off",
@@ -122,10 +123,14 @@ def _serving_http(service: Service, listener: socket.socket, stops: _Stops) -> I
         access_log=False,
         server_header=False,
         proxy_headers=False,
-        timeout_keep_alive=service.settings.client_timeout,  # type: ignore[arg-type]
-        timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+        timeout_keep_alive=settings.client_timeout,  # type: ignore[arg-type]
+        timeout_graceful_shutdown=grace,  # type: ignore[arg-type]
     )
-    server = uvicorn.Server(config)
+
+
+@contextlib.contextmanager
+def _serving_http(service: Service, listener: socket.socket, stops: _Stops) -> Iterator[None]:
+    server = uvicorn.Server(http_config(build_app(service), service.settings, _LAST_WORDS_SECONDS))
 
     def run() -> None:
         try:

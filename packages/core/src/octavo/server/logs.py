@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from octavo.config.server import ServerSettings
+from octavo.config.server import HttpSettings
 
 
 class _Plain(logging.Formatter):
@@ -27,7 +27,7 @@ class _Json(logging.Formatter):
         return json.dumps(line)
 
 
-def configure_logs(settings: ServerSettings) -> None:
+def configure_logs(settings: HttpSettings) -> None:
     """A record's `fields` attribute holds what is logged beside its message."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if settings.log_format == "json" else _Plain())

@@ -1,9 +1,11 @@
 """The Prometheus series of one server."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from octavo.api.frontend import Frontend
@@ -33,8 +35,28 @@ class ServerMetrics:
     def watch(self, frontend: Frontend) -> None:
         self.registry.register(_EngineCollector(frontend))
 
-    def _seconds(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"octavo_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
+    def _seconds(self, name: str, meaning: str) -> "_Histogram":
+        histogram = _Histogram(f"octavo_{name}_seconds", meaning)
+        self.registry.register(histogram)
+        return histogram
+
+
+class _Histogram(Collector):
+    """Cheap enough for every token, unlike the library's: it takes no lock, as the front end holds one."""
+
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name = name
+        self._meaning = meaning
+        self._counts = [0] * (len(_SECONDS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_SECONDS, seconds)] += 1
+        self._sum += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        buckets = zip([*map(str, _SECONDS), "+Inf"], accumulate(self._counts), strict=True)
+        yield HistogramMetricFamily(self._name, self._meaning, list(buckets), self._sum)
 
 
 class _EngineCollector(Collector):
@@ -48,7 +70,7 @@ class _EngineCollector(Collector):
             ("requests_running", "Answers in progress.", stats.running),
             ("requests_waiting", "Answers in the queue.", stats.waiting),
             ("kv_blocks", "Blocks in the KV cache.", info.kv_blocks),
-            ("kv_blocks_used", "Blocks held by requests.", stats.kv_blocks_used),
+            ("kv_blocks_used", "Blocks held by requests or transfers.", stats.kv_blocks_used),
             ("kv_blocks_cached", "Blocks kept for their prefix.", stats.kv_blocks_cached),
             (
                 "kv_cache_usage_ratio",
@@ -66,6 +88,10 @@ class _EngineCollector(Collector):
             ("prompt_tokens_computed", "Prompt tokens run through the model.", stats.prompt_tokens_computed),
             ("prompt_tokens_cached", "Prompt tokens found in the cache.", stats.prompt_tokens_cached),
             ("generated_tokens", "Tokens generated.", stats.generated_tokens),
+            ("kv_transfer_bytes", "Bytes of KV sent to or received from workers.", stats.kv_transfer_bytes),
+            ("kv_transfer_failures", "Fetches whose rest was computed here.", stats.kv_transfer_failures),
+            ("kv_leases_expired", "Leases that nobody pulled in time.", stats.kv_leases_expired),
+            ("kv_tier_blocks_read", "Blocks brought back from a tier.", stats.kv_tier_blocks_read),
             ("steps", "Steps of the engine.", stats.steps),
         ]
         for name, meaning, value in gauges:

@@ -47,7 +47,12 @@ async def prepare(exchange: Exchange, kind: type[B], work: Callable[[Exchange, B
 
 
 async def generate(exchange: Exchange, kind: type[B], dialect: Callable[[Exchange, B], Reply]) -> Response:
-    reply = await prepare(exchange, kind, dialect)
+    def begin(exchange: Exchange, body: B) -> Reply:
+        reply = dialect(exchange, body)
+        reply.requests = exchange.as_routed(reply.requests)
+        return reply
+
+    reply = await prepare(exchange, kind, begin)
     if reply.streamed:
         return _EventStream(exchange, reply)
     async with exchange.deadline():
@@ -73,7 +78,7 @@ class _EventStream(Response):
             with generation:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 async with self._exchange.deadline():
-                    await self._relay(generation, send)
+                    await self._relay(generation, self._exchange.send_piece)
             last = self._frames(self._reply.end())
         except Exception as error:
             last = self._frames(self._reply.fail(self._exchange.fail(error)))

@@ -7,6 +7,7 @@ from octavo.config.server import ServerSettings
 from octavo.server.errors import Refusal
 from octavo.server.lanes import Lanes
 from octavo.server.metrics import ServerMetrics
+from octavo.server.pacer import Pacer
 from octavo.server.store import ResponseStore
 from octavo.server.tracing import Tracing
 from octavo_protocol import ErrorCode, OctavoError
@@ -21,6 +22,7 @@ class Service:
         self.metrics = ServerMetrics()
         self.tracing = Tracing(settings.otlp_traces_endpoint)
         self.lanes = Lanes()
+        self.pacer = Pacer()
         self.responses = ResponseStore(settings.response_store_size)
         self.draining = False
         self.open_requests = 0

@@ -35,6 +35,8 @@ class ResponseStore:
         if entry.size > self.capacity:
             return False
         with self._lock:
+            if repeated := self._entries.pop(response["id"], None):  # A router has replayed the request.
+                self._size -= repeated.size
             self._entries[response["id"]] = entry
             self._size += entry.size
             while self._size > self.capacity:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from pydantic_core import from_json
 
 from octavo.server.dialects.anthropic_body import CountBody, MessagesBody
-from octavo.server.dialects.base import new_id
 from octavo.server.dialects.blocks import Block, BlocksReply
 from octavo.server.errors import Json, anthropic_error
 from octavo.server.exchange import Exchange
@@ -29,12 +28,14 @@ class MessagesReply(BlocksReply):
         params = body.sampling(
             {"json": form.json_schema} if form else None, max_tokens=body.max_tokens, stop=body.stop_sequences
         )
-        super().__init__(body.prepare(exchange, params, body.request_fields(exchange)), body.stream)
+        super().__init__(
+            body.prepare(exchange, params, body.request_fields(exchange)), body.stream, exchange.nonce
+        )
         self._max_tokens = body.max_tokens
         self._reports_cache = body.asks_for_caching
         self._hides_thinking = bool(body.thinking and body.thinking.display == "omitted")
         self._response = {
-            "id": new_id("msg_"),
+            "id": "msg_" + exchange.nonce.derive("id"),
             "type": "message",
             "role": "assistant",
             "model": exchange.service.model_name,

@@ -1,7 +1,6 @@
 """What a dialect is made of: a body, and a reply."""
 
 import difflib
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -135,10 +134,6 @@ class Reply(ABC):
 
     @abstractmethod
     def whole(self, events: list[Tagged]) -> Json: ...
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(16)
 
 
 def parse_body(kind: type[B], data: bytes | bytearray) -> B:

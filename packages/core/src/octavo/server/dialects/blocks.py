@@ -9,14 +9,17 @@ from octavo.api.chat import PreparedChat
 from octavo.api.streams import Tagged
 from octavo.server.dialects.base import Reply
 from octavo.server.errors import Json
+from octavo.server.routed import Nonce
 from octavo.text.parts import CallArguments, CallStart, Part, Reasoning
 from octavo_protocol import Delta, End, Event, Start
+
+Kind = Literal["text", "reasoning", "call"]
 
 
 @dataclass
 class Block:
     index: int
-    kind: Literal["text", "reasoning", "call"]
+    kind: Kind
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
@@ -31,10 +34,10 @@ class BlocksReply(Reply):
 
     names_events = True
 
-    def __init__(self, prepared: PreparedChat, streamed: bool) -> None:
+    def __init__(self, prepared: PreparedChat, streamed: bool, nonce: Nonce) -> None:
         self.requests = [prepared.request]
         self.streamed = streamed
-        self._parser = prepared.new_parser()
+        self._parser = prepared.new_parser(nonce.derive("calls"))
         self._blocks: list[Block] = []
         self._reasoning_tokens = 0
         self._response: Json = {}
@@ -64,9 +67,9 @@ class BlocksReply(Reply):
                 yield from self._open(Block(len(self._blocks), "call", part.id, part.name))
                 continue
             if not isinstance(part, CallArguments):
-                block = Block(len(self._blocks), "reasoning" if isinstance(part, Reasoning) else "text")
-                if not self._blocks or self._blocks[-1].kind != block.kind:
-                    yield from self._open(block)
+                kind: Kind = "reasoning" if isinstance(part, Reasoning) else "text"
+                if not self._blocks or self._blocks[-1].kind != kind:
+                    yield from self._open(Block(len(self._blocks), kind))
             self._blocks[-1].pieces.append(part.text)
             yield self._grown(self._blocks[-1], part.text)
 

@@ -1,13 +1,12 @@
 """What OpenAI's APIs have in common."""
 
 import math
-import time
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from octavo.server.dialects.base import Closed, Extensions, Items, Reply, new_id
+from octavo.server.dialects.base import Closed, Extensions, Items, Reply
 from octavo.server.errors import Json, openai_error
 from octavo.server.exchange import Exchange
 from octavo.text.tokenizer import Tokenizer
@@ -86,9 +85,9 @@ class ChoicesReply(Reply):
         self._options = body.stream_options
         self._with_ids = body.return_token_ids
         self._head = {
-            "id": new_id(id_prefix),
+            "id": id_prefix + exchange.nonce.derive("id"),
             "object": kind,
-            "created": int(time.time()),
+            "created": exchange.nonce.created,
             "model": exchange.service.model_name,
         }
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable, Iterator
 
 from octavo.api.chat import prepare_chat
-from octavo.server.dialects.base import new_id
 from octavo.server.dialects.blocks import Block, BlocksReply, add_turn
 from octavo.server.dialects.openai import effort_arguments, logprob_entries
 from octavo.server.dialects.responses_body import ResponsesBody
@@ -44,9 +43,10 @@ class ResponsesReply(BlocksReply):
             template_arguments=effort_arguments(body.reasoning.effort) | body.chat_template_kwargs,
             **body.request_fields(exchange),
         )
-        super().__init__(prepared, body.stream)
+        super().__init__(prepared, body.stream, exchange.nonce)
+        self._nonce = exchange.nonce
         self._tokenizer = service.frontend.tokenizer
-        self._response = _new_response(service.model_name, body, body.store and self._store.capacity > 0)
+        self._response = _new_response(exchange, body, body.store and self._store.capacity > 0)
         self._sequence = itertools.count()
         self._announced = False
         self._item_id = ""
@@ -76,7 +76,7 @@ class ResponsesReply(BlocksReply):
         yield self._event("in_progress", response=self._response)
 
     def _opened(self, block: Block) -> Iterator[Json]:
-        self._item_id = new_id(_ID_PREFIXES[block.kind])
+        self._item_id = _ID_PREFIXES[block.kind] + self._nonce.derive(f"item {block.index}")
         self._text_logprobs = []
         item = self._item(block, "in_progress", [])
         yield self._event("output_item.added", output_index=block.index, item=item)
@@ -137,23 +137,25 @@ class ResponsesReply(BlocksReply):
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": self._text_logprobs}
 
     def _about(self, block: Block, name: str, /, **fields: object) -> Json:
+        event = self._event(name, item_id=self._item_id, output_index=block.index)
         if block.kind != "call":
-            fields["content_index"] = 0
-        return self._event(name, item_id=self._item_id, output_index=block.index, **fields)
+            event["content_index"] = 0
+        event.update(fields)
+        return event
 
     def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._sequence), **fields}
 
 
-def _new_response(model: str, body: ResponsesBody, stored: bool) -> Json:
+def _new_response(exchange: Exchange, body: ResponsesBody, stored: bool) -> Json:
     repeated = ("instructions", "previous_response_id", "max_output_tokens", "metadata", "top_logprobs")
     repeated_too = ("temperature", "top_p", "tool_choice", "parallel_tool_calls")
     return {
-        "id": new_id("resp_"),
+        "id": "resp_" + exchange.nonce.derive("id"),
         "object": "response",
-        "created_at": int(time.time()),
+        "created_at": exchange.nonce.created,
         "completed_at": None,
-        "model": model,
+        "model": exchange.service.model_name,
         "status": "in_progress",
         "error": None,
         "incomplete_details": None,

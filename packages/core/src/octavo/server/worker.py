@@ -1,0 +1,114 @@
+"""The routes that only a router calls."""
+
+import hashlib
+import secrets
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from pydantic import ValidationError
+
+from octavo.api.streams import Tagged
+from octavo.server import routed
+from octavo.server.dialects.base import Body, Reply, TokenIds
+from octavo.server.errors import Json, Refusal, openai_error
+from octavo.server.exchange import Exchange
+from octavo.server.respond import generate, json_response, prepare
+from octavo.server.service import Service
+from octavo_protocol import Event, HandOver, OctavoError, SamplingParams, Start
+
+STATE = routed.PREFIX + "state"
+PLAN = routed.PREFIX + "plan"
+LEASE = routed.PREFIX + "lease"
+
+Dialect = Callable[[Exchange, Any], Reply]
+
+
+def add_worker_routes(
+    app: FastAPI, service: Service, dialects: Mapping[str, tuple[type[Body], Dialect]]
+) -> None:
+    instance = secrets.token_hex(8)
+
+    @app.get(STATE, include_in_schema=False)
+    async def state(request: Request) -> Response:
+        service.check_ready()
+        info = service.frontend.info
+        facts = {
+            "version": routed.VERSION,
+            "instance": instance,
+            "role": service.settings.role,
+            "model": hashlib.sha256(service.model_name.encode(errors="replace")).hexdigest(),
+            "block_size": info.kv_layout.block_size,
+            "blocks": info.kv_blocks + _tier_bytes(service) // info.kv_layout.block_bytes,
+            "trusts": routed.is_trusted(service.settings.kv_token, request.scope),
+        }
+        return json_response(facts)
+
+    @app.post(LEASE, include_in_schema=False)
+    async def lease(request: Request) -> Response:
+        if service.settings.role != "prefill" or not routed.is_trusted(
+            service.settings.kv_token, request.scope
+        ):
+            message = "only a prefill worker lends KV, and only to its router. Check --role and --kv-token."
+            raise Refusal(403, "permission_denied", message)
+        return await generate(request.scope["exchange"], LeaseBody, LeaseReply)
+
+    for path, (kind, dialect) in dialects.items():
+        app.post(PLAN + path, include_in_schema=False)(_planner(kind, dialect))
+
+
+def _tier_bytes(service: Service) -> int:
+    return max(service.settings.host_cache_size or 0, service.settings.disk_cache_bytes)
+
+
+def _planner(kind: type[Body], dialect: Dialect) -> Callable[[Request], Awaitable[Response]]:
+    """Says what a request's prompt is, without running it. The router has no tokenizer."""
+
+    def describe(exchange: Exchange, body: Body) -> Response:
+        first, *others = dialect(exchange, body).requests
+        plan = {
+            "prompt": first.prompt_token_ids,
+            "cache_salt": first.cache_salt,
+            "priority": first.priority,
+            "can_split": not others and first.sampling.prompt_logprobs is None,
+            "stays_here": bool(getattr(body, "previous_response_id", None)),
+        }
+        return json_response(plan)
+
+    async def endpoint(request: Request) -> Response:
+        return await prepare(request.scope["exchange"], kind, describe)
+
+    return endpoint
+
+
+class LeaseBody(Body):
+    ticket: str
+    prompt: TokenIds
+    cache_salt: str | None = None
+    priority: int = 0
+
+
+class LeaseReply(Reply):
+    """One event, with the address to pull from, once the prompt has begun to run. A hang-up ends the lease."""
+
+    streamed = True
+
+    def __init__(self, exchange: Exchange, body: LeaseBody) -> None:
+        frontend = exchange.service.frontend
+        try:
+            hand_over = HandOver(ticket=body.ticket)
+        except ValidationError as error:
+            raise OctavoError.from_validation(error) from None
+        fields = {"cache_salt": body.cache_salt, "priority": body.priority, "hand_over": hand_over}
+        self.requests = [frontend.request(body.prompt, SamplingParams(max_tokens=0), **fields)]
+        self._address = frontend.info.kv_address
+
+    def feed(self, place: int, event: Event) -> Iterator[Json]:
+        if isinstance(event, Start):
+            yield {"address": self._address}
+
+    def fail(self, error: OctavoError) -> Iterable[Json]:
+        return [openai_error(error)]
+
+    def whole(self, events: list[Tagged]) -> Json:
+        raise NotImplementedError("a lease is always streamed")
