@@ -23,9 +23,9 @@ class PreparedChat:
     request: Request
     shape: TurnShape
 
-    def new_parser(self) -> TurnParser:
+    def new_parser(self, id_seed: str | None = None) -> TurnParser:
         """Each choice needs its own."""
-        return TurnParser(self.shape)
+        return TurnParser(self.shape, id_seed)
 
 
 def prepare_chat(
@@ -46,6 +46,9 @@ def prepare_chat(
         raise OctavoError.invalid("pass tools as tools, not to the chat template.", "chat_template_kwargs")
     tokenizer, style = frontend.tokenizer, frontend.chat_style
     use = read_tool_use(tools, tool_choice, parallel_tool_calls)
+    if use.needs_grammar and not style.lists_tools:
+        # Not taught how calls end, a model that may only call again or stop tends to call for ever.
+        use = dataclasses.replace(use, parallel=False)
     chat, arguments = fit_to_template(normalize_messages(messages), use.shown, style)
     prompt = tokenizer.render_chat(chat, **given | arguments)
     begun = chat[-1]["content"] if given.get("continue_final_message") else ""

@@ -7,6 +7,7 @@ import typer
 
 from octavo.cli.chat import chat
 from octavo.cli.info import info
+from octavo.cli.route import route
 from octavo.cli.run import run
 from octavo.cli.serve import serve
 from octavo_protocol import OctavoError
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (chat, run, serve, info):
+for command in (chat, run, serve, route, info):
     app.command()(command)
 
 

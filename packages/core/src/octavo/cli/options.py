@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from octavo.config.settings import EngineSettings
 from octavo_protocol import OctavoError, SamplingParams
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -27,7 +26,7 @@ TopK = Annotated[int | None, typer.Option(help="Draw from this many of the likel
 Seed = Annotated[int | None, typer.Option(help="The same seed gives the same answer.")]
 
 
-def with_settings(kind: type[EngineSettings]) -> Callable[[Command], Command]:
+def with_settings(kind: type[BaseModel]) -> Callable[[Command], Command]:
     """Gives a command a flag for each setting. They arrive in its `**settings`, as None if not given."""
 
     def decorate(command: Command) -> Command:

@@ -12,4 +12,9 @@ def serve(model: options.Model, config: options.Config = None, **settings: Any) 
     """Serve a model over HTTP."""
     from octavo import server  # The other commands start faster without FastAPI.
 
-    raise typer.Exit(server.serve(model, load_settings(ServerSettings, settings, config)))
+    chosen = load_settings(ServerSettings, settings, config)
+    if chosen.data_parallel == 1:
+        raise typer.Exit(server.serve(model, chosen))
+    from octavo import router
+
+    router.serve_replicas(model, chosen)

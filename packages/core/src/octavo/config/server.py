@@ -1,29 +1,25 @@
-"""The settings that only `octavo serve` has."""
+"""The settings that only `octavo serve` has, some of them shared with `octavo route`."""
 
 from typing import Annotated, Literal
 
-from pydantic import ByteSize, Field
+from pydantic import BaseModel, ByteSize, Field
 
 from octavo.config.settings import EngineSettings
 
 
-class ServerSettings(EngineSettings):
+class HttpSettings(BaseModel):
+    model_config = EngineSettings.model_config
+
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """The port to listen on; 0 picks a free one."""
-    served_model_name: str | None = None
-    """The model's name in the API. Default: MODEL as given."""
     api_key: Annotated[str, Field(pattern="^[!-~]+$")] | None = Field(default=None, repr=False)
     """Clients must send this key. Prefer OCTAVO_API_KEY: other users can read a command line."""
     allowed_origins: tuple[Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")], ...] = ()
     """An origin whose pages may call the API (CORS), such as https://example.com, or * for all."""
     max_body_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(8 << 20)
     """Most bytes in a request's body."""
-    response_store_size: ByteSize = ByteSize(64 << 20)
-    """Most bytes kept for the Responses API's previous_response_id; 0 keeps nothing."""
-    request_timeout: Annotated[float, Field(gt=0, le=1e9)] | None = None
-    """Most seconds for a request, its time in the queue included. Default: no limit."""
     client_timeout: Annotated[float, Field(gt=0, le=1e9)] = 60.0
     """Most seconds to wait for a client that neither sends nor reads."""
     drain_timeout: Annotated[float, Field(ge=0, le=1e9)] = 25.0
@@ -32,5 +28,16 @@ class ServerSettings(EngineSettings):
     """plain, or json for one object a line."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """debug, info, warning or error. Each request gets a line at info."""
+
+
+class ServerSettings(HttpSettings, EngineSettings):
+    served_model_name: str | None = None
+    """The model's name in the API. Default: MODEL as given."""
+    response_store_size: ByteSize = ByteSize(64 << 20)
+    """Most bytes kept for the Responses API's previous_response_id; 0 keeps nothing."""
+    request_timeout: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    """Most seconds for a request, its time in the queue included. Default: no limit."""
     otlp_traces_endpoint: Annotated[str, Field(pattern="^https?://")] | None = None
     """Where to send OpenTelemetry spans over HTTP, such as http://localhost:4318/v1/traces."""
+    data_parallel: Annotated[int, Field(ge=1, le=256)] = 1
+    """Replicas of the model, behind a router. They share the cores and the disk cache's size."""

@@ -78,6 +78,10 @@ class EngineSettings(BaseModel):
     allow_inexact_kv: bool = False
     """Exchange KV with workers of other numerics that set this too. Answers are then no longer exact."""
 
+    @property
+    def disk_cache_bytes(self) -> int:
+        return (self.disk_cache_size or DEFAULT_DISK_CACHE_SIZE) if self.disk_cache else 0
+
     @model_validator(mode="after")
     def _check_disk_cache(self) -> Self:
         if self.disk_cache_size and not self.disk_cache:

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from octavo.config.server import ServerSettings
-from octavo.config.settings import EngineSettings
 from octavo_protocol import OctavoError
 
 FILE_VERSION = 1
@@ -19,7 +18,7 @@ MAX_FILE_BYTES = 1 << 20
 _PREFIX = "OCTAVO_"
 _BACKEND_VARIABLES = ("OCTAVO_CPU_",)
 
-Settings = TypeVar("Settings", bound=EngineSettings)
+Settings = TypeVar("Settings", bound=BaseModel)
 log = logging.getLogger(__name__)
 
 
@@ -37,7 +36,7 @@ def load_settings(
         raise OctavoError.from_validation(error) from None
 
 
-def _check_names(kind: type[EngineSettings], values: Mapping[str, Any], where: str) -> None:
+def _check_names(kind: type[BaseModel], values: Mapping[str, Any], where: str) -> None:
     for name in values:
         if name in kind.model_fields:
             continue
@@ -48,7 +47,7 @@ def _check_names(kind: type[EngineSettings], values: Mapping[str, Any], where: s
         raise OctavoError.invalid(f"unknown setting {name!r}{where}. {cure}", name)
 
 
-def _read_variables(kind: type[EngineSettings]) -> dict[str, str]:
+def _read_variables(kind: type[BaseModel]) -> dict[str, str]:
     values = {}
     for variable, value in os.environ.items():
         if not variable.startswith(_PREFIX) or variable.startswith(_BACKEND_VARIABLES) or not value:

@@ -89,7 +89,7 @@ class LeaseBody(Body):
 
 
 class LeaseReply(Reply):
-    """One event, with the address to pull from, once the prompt has begun to run. A hang-up ends the lease."""
+    """One event, with the address to pull from, once the prompt runs. A hang-up ends the lease."""
 
     streamed = True
 

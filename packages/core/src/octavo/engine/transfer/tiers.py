@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from octavo.config.settings import DEFAULT_DISK_CACHE_SIZE, EngineSettings
+from octavo.config.settings import EngineSettings
 from octavo.engine.transfer.dock import Dock
 from octavo_kv_cache import BlockHash, DiskTier, HostTier, Tier
 
@@ -27,8 +27,7 @@ def open_tiers(dock: Dock, settings: EngineSettings) -> list[Tier]:
                 pool_bytes,
             )
     if settings.disk_cache:
-        size = settings.disk_cache_size or DEFAULT_DISK_CACHE_SIZE
-        tiers.append(DiskTier(settings.disk_cache.expanduser(), size, block_bytes))
+        tiers.append(DiskTier(settings.disk_cache.expanduser(), settings.disk_cache_bytes, block_bytes))
     return tiers + dock.pool.own_tiers(dock.layout)
 
 

@@ -1,0 +1,94 @@
+"""One server behind the router: what is known of it, and how to call it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Mapping
+from typing import Literal
+
+import aiohttp
+from pydantic import BaseModel, PositiveInt
+from yarl import URL
+
+from octavo.router.placement import Prefixes
+
+Role = Literal["worker", "prefill", "decode"]
+
+log = logging.getLogger(__name__)
+
+
+class State(BaseModel):
+    """What a ready worker says of itself."""
+
+    version: int
+    instance: str
+    role: str
+    model: str
+    block_size: PositiveInt
+    blocks: PositiveInt
+    trusts: bool
+
+
+class WorkerLost(Exception):
+    """The request is not at fault, and another worker may serve it."""
+
+
+class Worker:
+    def __init__(self, url: str, role: Role, session: aiohttp.ClientSession) -> None:
+        self.url = url
+        self.role = role
+        self.state: State | None = None
+        """The last that was heard. It stays while the worker is not ready."""
+        self.problem: str | None = "it has not been checked yet"
+        self.prefixes = Prefixes()
+        self.last_chosen = 0.0
+        self.check_now = asyncio.Event()
+        self._session = session
+        self._visits: set[asyncio.Timeout] = set()
+
+    @property
+    def ready(self) -> bool:
+        return self.problem is None
+
+    @property
+    def load(self) -> int:
+        return len(self._visits)
+
+    @property
+    def splits(self) -> bool:
+        return self.state is not None and self.state.trusts and self.state.role == self.role
+
+    def call(
+        self, method: str, target: str, headers: Mapping[str, str], body: bytes | None = None
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """Leaving the block early hangs up, which cancels the work."""
+        url = URL(self.url + target, encoded=True)
+        return self._session.request(method, url, headers=headers, data=body or None, allow_redirects=False)
+
+    @contextlib.asynccontextmanager
+    async def visit(self) -> AsyncIterator[None]:
+        """Counts as load. Raises WorkerLost if a call within it breaks, or the worker falls silent."""
+        try:
+            async with asyncio.timeout(None) as limit:
+                self._visits.add(limit)
+                try:
+                    yield
+                finally:
+                    self._visits.discard(limit)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if self.ready:
+                self.set_problem(f"a call to it broke ({type(error).__name__})")
+            self.check_now.set()
+            raise WorkerLost from error
+
+    def abandon(self) -> None:
+        for limit in self._visits:
+            if not limit.expired():
+                limit.reschedule(0)
+
+    def set_problem(self, problem: str | None) -> None:
+        if problem is None and not self.ready:
+            log.info("%s is ready", self.url)
+        elif problem and problem != self.problem:
+            log.log(logging.WARNING if self.ready else logging.INFO, "%s is not ready: %s", self.url, problem)
+        self.problem = problem
