@@ -146,7 +146,7 @@ template <class F> struct Attention {
         alignas(64) float scores[TILE_ROWS][SEGMENT], weights[TILE_ROWS][SEGMENT];
         each_tile<F>(rows, last - first, [&](auto& tile, int p) {
             tile.clear();
-            tile.add(queries, size, keys + first + p, ceil_div(q.width, F::DEPTH), half_bytes, pace);
+            tile.add(queries, size, keys + first + p, 0, ceil_div(q.width, F::DEPTH), half_bytes, pace);
             tile.write(&scores[0][(first + p) * BLOCK], SEGMENT);
         });
         for (int r = 0; r < rows; r++)
@@ -157,7 +157,7 @@ template <class F> struct Attention {
             for (int b = first; b < last; b++) {
                 const char* values[GROUP_PANELS];
         UNROLL for (int i = 0; i < GROUP_PANELS; i++) values[i] = keys[b] + half_bytes + (p + i) * VALUE_PANEL_BYTES;
-                tile.add(&weights[0][b * BLOCK / F::VALUES_PER_WORD], SEGMENT, values, BLOCK / F::DEPTH,
+                tile.add(&weights[0][b * BLOCK / F::VALUES_PER_WORD], SEGMENT, values, 0, BLOCK / F::DEPTH,
                          pace ? upcoming[b] - keys[b] - half_bytes : 0, pace);
             }
             tile.write(partials + p * PANEL, stride);

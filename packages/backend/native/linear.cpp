@@ -7,7 +7,7 @@ namespace {
 
 // A group of panels is used this many inputs at a time, so that it and the next one fit the L2 cache.
 constexpr int SLICE_INPUTS = 1280;
-constexpr int FETCHING_TILES = 8;
+constexpr int FETCHING_TILES = 8, NEAR_STEPS = 16;
 
 template <class F> int64_t panel_bytes(const Packed& weight) {
     return int64_t(ceil_div(weight.inputs, F::DEPTH)) * STEP_BYTES<F>;
@@ -56,26 +56,26 @@ template <class F, bool GATED> struct Matmul {
             group[p] = panel(index);
             if (weight.bias) std::copy_n(weight.bias + index * PANEL, PANEL, bias + p * PANEL);
         }
-        for (int step = 0; step < steps; step += slice) {
-            bool last = step + slice >= steps;
-            int length = last ? steps - step : slice;
-            // The first row tiles share the fetching of the next slice, so that memory works while they do.
-            int64_t ahead = last ? panel(first + width) - group[0] : slice * STEP_BYTES<F>;
-            int tiles = ceil_div(rows, TILE_ROWS), pace = ceil_div(STEP_BYTES<F>, std::min(tiles, FETCHING_TILES));
-            for (int t = 0; t < tiles; t++, ahead += pace * length) {
-                int row = rows * t / tiles, end = rows * (t + 1) / tiles;
-                each_tile<F>(end - row, width * HALVES, [&](auto& tile, int p) {
+        int tiles = ceil_div(rows, TILE_ROWS), pace = ceil_div(STEP_BYTES<F>, std::min(tiles, FETCHING_TILES));
+        for (int step = 0, end; step < steps; step = end) {
+            // Several row tiles share the fetching of the next slice, so that memory works while they do. A
+            // single one is bound by memory, which is fastest when asked for what comes just after what is read.
+            end = std::min(step + slice, steps);
+            int64_t ahead = end < steps ? end * STEP_BYTES<F> : panel(first + width) - group[0];
+            if (tiles == 1 && !step && steps > NEAR_STEPS) end = steps - NEAR_STEPS, ahead = NEAR_STEPS * STEP_BYTES<F>;
+            for (int t = 0; t < tiles; t++, ahead += pace * (end - step)) {
+                int row = rows * t / tiles, end_row = rows * (t + 1) / tiles;
+                each_tile<F>(end_row - row, width * HALVES, [&](auto& tile, int p) {
                     float* target = sums.at(row) + p * PANEL;
                     if (step) tile.read(target, sums.row_stride);
                     else if (weight.bias) tile.read(bias + p * PANEL, 0);
                     else tile.clear();
-                    tile.add(words.at(row) + step * F::WORDS, words.row_stride, group + p, length, ahead,
+                    tile.add(words.at(row), words.row_stride, group + p, step, end, ahead,
                              t < FETCHING_TILES ? pace : 0);
                     tile.write(target, sums.row_stride);
                 });
-                for (; GATED && last && row < end; row++) gate(sums.at(row), first, width, out.at(row));
+                for (; GATED && end == steps && row < end_row; row++) gate(sums.at(row), first, width, out.at(row));
             }
-            for (int p = 0; p < width * HALVES; p++) group[p] += slice * STEP_BYTES<F>;
         }
     }
 

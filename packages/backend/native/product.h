@@ -27,18 +27,18 @@ template <class F, int ROWS, int PANELS> struct Tile {
             UNROLL for (int v = 0; v < VECTORS; v++) store(to + r * stride + v * LANES, sums[r][v]);
     }
 
-    // Adds `steps` steps. Unless `pace` is 0, it meanwhile asks for the memory at `ahead` bytes from each panel,
-    // `pace` bytes a step, so that what is needed next arrives while this is used.
-    INLINE void add(const float* words, int64_t stride, const char* const* panels, int steps, int64_t ahead,
+    // Adds steps `first` to `end`. Unless `pace` is 0, it meanwhile asks for the memory from `ahead` bytes past
+    // each panel's start, `pace` bytes a step, so that what is needed next arrives while this is used.
+    INLINE void add(const float* words, int64_t stride, const char* const* panels, int first, int end, int64_t ahead,
                     int pace) {
-        if (pace) add<true>(words, stride, panels, steps, ahead, pace);
-        else add<false>(words, stride, panels, steps, 0, 0);
+        if (pace) add<true>(words, stride, panels, first, end, ahead, pace);
+        else add<false>(words, stride, panels, first, end, 0, 0);
     }
 
     template <bool FETCHES>
-    INLINE void add(const float* words, int64_t stride, const char* const* panels, int steps, int64_t ahead,
+    INLINE void add(const float* words, int64_t stride, const char* const* panels, int first, int end, int64_t ahead,
                     int pace) {
-        for (int64_t s = 0; s < steps; s++, ahead += pace) {
+        for (int64_t s = first; s < end; s++, ahead += pace) {
             UNROLL for (int p = 0; FETCHES && p < PANELS; p++) __builtin_prefetch(panels[p] + ahead, 0, 2);
             UNROLL for (int w = 0; w < F::WORDS; w++) {
                 Vec weights[VECTORS];

@@ -17,7 +17,7 @@ SIZES = {
 
 @pytest.fixture(scope="session")
 def make_checkpoint(tmp_path_factory):
-    """Saves a tiny random model of a family, with no tokenizer. Returns the folder and transformers' model."""
+    """Saves a tiny random model of a family, with no tokenizer. Returns the folder and the model."""
 
     def make(family="llama", **changes):
         torch.manual_seed(0)

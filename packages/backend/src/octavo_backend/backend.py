@@ -117,9 +117,13 @@ class Backend:
         data = torch.cat([part.to(self.device, dtype) for part in parts])
         return Weight(data, None if bias is None else bias.to(self.device, dtype), *data.shape)
 
-    def take(self, x: Tensor, rows: NDArray[np.int64]) -> Tensor:
-        """Rows of any tensor. Never part of a captured step."""
-        return x[torch.from_numpy(rows).to(self.device)]
+    def put(self, values: NDArray[np.int32], out: Tensor) -> None:
+        """Sends host values to the start of `out`. Never part of a captured step."""
+        out[: len(values)] = torch.from_numpy(values)
+
+    def take(self, x: Tensor, rows: NDArray[np.int64], out: Tensor) -> None:
+        """Gathers rows of x into the start of `out`. Never part of a captured step."""
+        out[: len(rows)] = x[torch.from_numpy(rows).to(self.device)]
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
         return weight.data[ids].float()

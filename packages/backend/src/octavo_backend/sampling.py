@@ -70,9 +70,12 @@ class Sampler:
         self.rules[row] = rule
 
     def sample(self, logits: Tensor, readouts: Sequence[Readout]) -> Callable[[], list[Sample]]:
-        """Starts the work. The function that it returns waits for the results."""
+        """Starts the work. Rows of logits past the readouts are padding.
+
+        The function that it returns waits for the results.
+        """
         samples = [
-            self._read_out(row.float(), readout) for row, readout in zip(logits, readouts, strict=True)
+            self._read_out(row.float(), readout) for row, readout in zip(logits, readouts, strict=False)
         ]
         return lambda: samples
 

@@ -77,8 +77,12 @@ class CpuBackend(Backend):
             first += len(part)
         return weight
 
-    def take(self, x: Tensor, rows: NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(x.numpy()[rows])
+    # These two use numpy: a step leaves the caches cold, and torch's dispatch then costs far more.
+    def put(self, values: NDArray[np.int32], out: Tensor) -> None:
+        out.numpy()[: len(values)] = values
+
+    def take(self, x: Tensor, rows: NDArray[np.int64], out: Tensor) -> None:
+        out.numpy()[: len(rows)] = x.numpy()[rows]
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
         out = self._runtime.empty(len(ids), weight.inputs)

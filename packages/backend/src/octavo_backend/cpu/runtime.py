@@ -50,9 +50,11 @@ class Runtime:
         finally:
             self._recording, self._scratch, scratch = None, scratch, self._scratch
 
+        most = len(result)
+
         def replay(rows: int) -> Tensor:
-            if not 0 < rows <= len(result):
-                raise ValueError(f"{rows} rows were asked of a step captured with {len(result)}")
+            if not 0 < rows <= most:
+                raise ValueError(f"{rows} rows were asked of a step captured with {most}")
             self.native.octavo_program_run(program, rows)
             return result
 

@@ -43,10 +43,11 @@ class CpuSampler(Sampler):
         self._native_rules[row] = _NativeRule(rule)
 
     def sample(self, logits: Tensor, readouts: Sequence[Readout]) -> Callable[[], list[Sample]]:
-        rows, vocabulary = logits.shape
+        rows = len(readouts)
         if logits.stride(0) % library.PANEL:  # Not `linear`'s own output, whose rows are padded.
+            vocabulary = logits.shape[1]
             padded = self._runtime.empty(rows, vocabulary + -vocabulary % library.PANEL)
-            logits = padded[:, :vocabulary].copy_(logits)
+            logits = padded[:, :vocabulary].copy_(logits[:rows])
         top_tokens = np.empty((rows, max(readout.top_count for readout in readouts)), np.int32)
         top_logprobs = np.empty(top_tokens.shape, np.float32)
         structs = (library.Readout * rows)()

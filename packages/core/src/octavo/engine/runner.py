@@ -1,7 +1,7 @@
 """Runs the scheduler's batches on a backend."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from octavo.engine.batch import Batch
 from octavo.engine.messages import EngineInfo, Score, Submit
+from octavo.engine.replay import Replayed
 from octavo.models.decoder import Decoder
 from octavo_backend import Readout, SamplingRule, Spans
 
@@ -31,26 +32,34 @@ class Runner:
         )
         integers = partial(torch.zeros, dtype=torch.int32, device=backend.device)
         # Drawn tokens go from the sampler to the next step through this, without a visit to the host.
-        self._history = integers(info.max_running, info.max_context + 1)
+        self._row_length = info.max_context + 1
+        self._history = integers(info.max_running, self._row_length)
         self._sampler = backend.sampler(self._history)
-        # At fixed addresses, so that a captured step can be replayed.
-        self._ids, self._positions = integers(info.max_batch_tokens), integers(info.max_batch_tokens)
-        self._captured: dict[int, Callable[[int], Tensor]] = {}
+        self._flat_history = self._history.view(-1)
         self._top_counts = [(0, 0)] * info.max_running  # For each row: in its prompt, and in its answer.
-        self._logit_rows = max(MOST_LOGIT_BYTES // (4 * info.vocab_size), 1)
+
+        self._ids, self._positions = integers(info.max_batch_tokens), integers(info.max_batch_tokens)
+        self._body = Replayed(backend, partial(model.forward, cache=self.cache), self._ids, self._positions)
         self._hidden = torch.empty(0)
+        self._logit_rows = min(max(MOST_LOGIT_BYTES // (4 * info.vocab_size), 1), info.max_batch_tokens)
+
+    @cached_property
+    def _head(self) -> Replayed:
+        """Made after the first forward, which shows the backend's dtype for activations."""
+        buffer = self._hidden.new_zeros(self._logit_rows, self._hidden.shape[1])
+        return Replayed(self._backend, self._model.logits, buffer)
 
     def forward(self, batch: Batch) -> None:
         self._apply_changes(batch)
         rows, starts, counts = np.array([batch.rows, batch.starts, batch.counts], np.int32)
-        ends = counts.cumsum()
+        ends = counts.cumsum(dtype=np.int32)
         tokens = int(ends[-1])
-        positions = np.arange(tokens) + (starts + counts - ends).repeat(counts)
-        places = rows.astype(np.int64).repeat(counts) * self._history.shape[1] + positions
-        self._ids[:tokens] = self._backend.take(self._history.view(-1), places)
-        self._positions[:tokens] = torch.from_numpy(positions)
+        positions = np.arange(tokens, dtype=np.int32) + (starts + counts - ends).repeat(counts)
+        places = rows.astype(np.int64).repeat(counts) * self._row_length + positions
+        self._backend.take(self._flat_history, places, self._ids)
+        self._backend.put(positions, self._positions)
         self.cache.plan(Spans(rows, starts, counts))
-        self._hidden = self._step(tokens)
+        self._hidden = self._body(tokens)
 
     def sample(self, batch: Batch, masks: Mapping[int, NDArray[np.int32]]) -> Callable[[], list[Score]]:
         """Follows `forward`. `masks` are by row. The function that it returns waits for the scores."""
@@ -69,8 +78,8 @@ class Runner:
         parts = []
         for first in range(0, len(places), self._logit_rows):
             part = slice(first, first + self._logit_rows)
-            hidden = self._backend.take(self._hidden, np.array(places[part], np.int64))
-            parts.append(self._sampler.sample(self._model.logits(hidden), readouts[part]))
+            self._backend.take(self._hidden, np.array(places[part], np.int64), *self._head.buffers)
+            parts.append(self._sampler.sample(self._head(len(places[part])), readouts[part]))
         return lambda: [Score._make(sample) for wait in parts for sample in wait()]
 
     def _apply_changes(self, batch: Batch) -> None:
@@ -79,24 +88,11 @@ class Runner:
             self._sampler.assign(row, _rule(submit, choice))
             self._top_counts[row] = (params.prompt_logprobs or 0, params.logprobs or 0)
         for row, position, tokens in batch.new_tokens:
-            self._history[row, position : position + len(tokens)] = torch.from_numpy(
-                np.array(tokens, np.int32)
-            )
+            self._backend.put(np.array(tokens, np.int32), self._history[row, position:])
         for row, first, blocks in batch.new_blocks:
             self.cache.assign(row, first, blocks)
         if batch.copies:
             self.cache.copy(batch.copies)
-
-    def _step(self, tokens: int) -> Tensor:
-        bucket = self._backend.bucket(tokens, len(self._ids))
-        if bucket is None:
-            return self._step_of(tokens)()
-        if bucket not in self._captured:
-            self._captured[bucket] = self._backend.capture(self._step_of(bucket))
-        return self._captured[bucket](tokens)
-
-    def _step_of(self, size: int) -> Callable[[], Tensor]:
-        return partial(self._model.forward, self._ids[:size], self._positions[:size], self.cache)
 
 
 def _rule(submit: Submit, choice: int) -> SamplingRule:

@@ -1,0 +1,30 @@
+"""A part of the model that reads buffers of fixed address, so that a backend can capture and replay it."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from octavo_backend import Backend
+
+
+class Replayed:
+    def __init__(self, backend: Backend, function: Callable[..., Tensor], *buffers: Tensor) -> None:
+        """Fill the first rows of `buffers`, then call this with their number."""
+        self.buffers = buffers
+        self._backend = backend
+        self._function = function
+        self._most = len(buffers[0])
+        self._captured: dict[int, Callable[[int], Tensor]] = {}
+
+    def __call__(self, rows: int) -> Tensor:
+        """The result may have more rows, and lasts until the next call."""
+        bucket = self._backend.bucket(rows, self._most)
+        if bucket is None:
+            return self._bound(rows)()
+        if bucket not in self._captured:
+            self._captured[bucket] = self._backend.capture(self._bound(bucket))
+        return self._captured[bucket](rows)
+
+    def _bound(self, rows: int) -> Callable[[], Tensor]:
+        return partial(self._function, *(buffer[:rows] for buffer in self.buffers))
