@@ -58,7 +58,6 @@ def test_answers_to_200_varied_schemas_validate(llm, closing):
         (schema, done) for schema, done in zip(schemas, answers, strict=True) if done.finish_reason == "stop"
     ]
     assert len(finished) >= 190
-    print(f"{len(finished)} of 200 answers finished")
     for schema, done in finished:
         Validator(schema, format_checker=Validator.FORMAT_CHECKER).validate(json.loads(done.text))
 

@@ -181,6 +181,11 @@ def test_parallel_calls_can_be_forbidden(models, name, choice):
     assert not model.allows(f"{one}\n{one}", tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)
 
 
+def test_a_model_that_knows_no_tools_is_held_to_one_call(models):
+    one = models["no-tools"].call("get", "{}")
+    assert not models["no-tools"].allows(f"{one}\n{one}", tools=TOOLS, tool_choice="required")
+
+
 def test_allowed_tools_narrow_the_calls_and_not_the_prompt(models):
     model = models["hermes"]
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [NAMED]}}
@@ -230,6 +235,7 @@ def test_a_grammar_leaves_room_for_reasoning(models):
         ({"tools": [{"type": "web_search"}]}, "tools.0 must be"),
         ({"tools": [tool('a"b')]}, "tools.0 needs a name"),
         ({"tools": [tool("a", "text")]}, "parameters must be"),
+        ({"tools": [tool("a", {"enum": {1}})]}, "not JSON"),
         ({"tools": [tool(f"t{n}") for n in range(513)]}, "at most 512"),
         ({"tools": [tool("a", {"type": "string"}, strict=True)]}, "must be object"),
         (

@@ -129,12 +129,13 @@ def _build_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
 def _next_mask(matcher: LLMatcher, drawable: int) -> NDArray[np.int32]:
     bits = matcher.compute_bitmask()
     _raise_if_failed(matcher)
-    mask = np.frombuffer(bits, np.int32)[: (drawable + 31) // 32].copy()
-    if drawable % 32 and len(mask) > drawable // 32:
-        mask[-1] &= (1 << drawable % 32) - 1
-    if not mask.any():
+    if len(bits) * 8 > drawable:
+        whole = drawable // 32 * 4
+        last = int.from_bytes(bits[whole : whole + 4], "little") & (1 << drawable % 32) - 1
+        bits = bits[:whole] + last.to_bytes(4, "little") * bool(drawable % 32)
+    if bits == bytes(len(bits)):
         raise _unusable("no token of the model can come next")
-    return mask
+    return np.frombuffer(bits, np.int32)
 
 
 def _raise_if_failed(matcher: LLMatcher) -> None:

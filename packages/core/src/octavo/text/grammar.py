@@ -70,8 +70,7 @@ def check_depth(value: object, param: str) -> None:
 
 def check_grammar(lark: str, param: str = _PARAM) -> None:
     """Compiles it, which may take a while but lets other threads run."""
-    validate = LLMatcher.validate_grammar_with_warnings if len(lark) <= _SAFE_LENGTH else _validate_apart
-    failed, messages = validate(_unicode(lark, param))
+    failed, messages = _validate(_unicode(lark, param))
     # A warning means that a part would not be enforced, unless it is on token ids: the engine checks those.
     problems = [message for message in messages if failed or not message.startswith("no tokenizer")]
     if problems:
@@ -81,13 +80,15 @@ def check_grammar(lark: str, param: str = _PARAM) -> None:
 
 
 @functools.lru_cache(64)
-def _validate_apart(lark: str) -> tuple[bool, list[str]]:
+def _validate(lark: str) -> tuple[bool, list[str]]:
+    if len(lark) <= _SAFE_LENGTH:
+        return LLMatcher.validate_grammar_with_warnings(lark)
     command = [sys.executable, "-P", grammar_trial.__file__]
     trial = subprocess.run(command, input=lark.encode(), capture_output=True, check=False)
     if trial.returncode in (-signal.SIGKILL, -signal.SIGXCPU):
         return True, [f"it takes more than {grammar_trial.CPU_SECONDS} seconds to compile"]
     if trial.returncode in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-        return True, ["its chain of rules or references is too deep"]
+        return True, ["its chain of rules, references or properties is too deep"]
     if trial.returncode or not trial.stdout:
         raise OctavoError(ErrorCode.INTERNAL, f"the grammar's check failed with status {trial.returncode}.")
     failed, messages = json.loads(trial.stdout)

@@ -1,5 +1,6 @@
 """A request's tools and its tool_choice, checked."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -90,8 +91,8 @@ def _named(reference: object, by_name: Mapping[str, Tool]) -> Tool:
 
 def _read_tool(tool: object, where: str) -> Tool:
     match tool:
-        case {"type": "function", "function": {"name": str(name), **rest}}:
-            pass
+        case {"type": "function", "function": {"name": str(name)} as function}:
+            rest: dict[str, Any] = dict(function)
         case _:
             raise OctavoError.invalid(
                 f'{where} must be {{"type": "function", "function": {{"name": ...}}}}.', where
@@ -106,5 +107,9 @@ def _read_tool(tool: object, where: str) -> Tool:
         if rest.get(field) is not None and not isinstance(rest[field], kind):
             raise OctavoError.invalid(f"{where}.function.{field} must be {words}.", where)
     parameters = rest.get("parameters") or {"type": "object", "properties": {}}
+    try:
+        json.dumps(parameters, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OctavoError.invalid(f"{where} has parameters that are not JSON: {error}.", where) from None
     check_depth(parameters, where)
     return Tool(name, rest.get("description") or "", parameters, bool(rest.get("strict")), where)
