@@ -34,5 +34,5 @@ def configure_logs(settings: HttpSettings) -> None:
     handler.setLevel(settings.log_level.upper())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
-    for name in ("octavo", "octavo_backend"):
+    for name in ("octavo", "octavo_backend", "octavo_comm"):
         logging.getLogger(name).setLevel(settings.log_level.upper())

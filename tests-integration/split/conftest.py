@@ -1,0 +1,87 @@
+import contextlib
+from dataclasses import dataclass
+
+import pytest
+from fleet_tools import Process, write_model
+from wire_tap import Tap
+
+
+def pytest_addoption(parser):
+    parser.addoption("--faults", type=int, default=8, help="how many seeded faults the split suffers")
+    parser.addoption("--first-fault", type=int, default=0, help="the seed of the first")
+
+
+def pytest_generate_tests(metafunc):
+    if "fault_seed" in metafunc.fixturenames:
+        # The options exist only if this folder is named on the command line.
+        first = metafunc.config.getoption("first_fault", 0)
+        metafunc.parametrize("fault_seed", range(first, first + metafunc.config.getoption("faults", 8)))
+
+
+@pytest.fixture(scope="package")
+def serve_words(tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("split-model"))
+    return ["serve", folder, "--load-format", "random", "--served-model-name", "tiny", "--threads", 1]
+
+
+@dataclass
+class Split:
+    """The router reaches each worker through a tap, and the decode workers pull through one."""
+
+    single: Process
+    prefill: Process
+    decodes: list[Process]
+    router: Process
+    taps: dict[Process, Tap]
+    kv_tap: Tap
+
+    @property
+    def workers(self):
+        return [self.prefill, *self.decodes]
+
+    def total(self, name):
+        return sum(decode.metric(name) for decode in self.decodes)
+
+    def settle(self):
+        for tap in (*self.taps.values(), self.kv_tap):
+            tap.open, tap.trap = True, None
+        for worker in self.workers:
+            worker.ready().wait_until_empty()
+            assert "Traceback" not in worker.log, worker.log[worker.log.find("Traceback") - 300 :][:5000]
+        self.router.wait_for_workers(len(self.workers))
+        assert "Traceback" not in self.router.log, self.router.log[self.router.log.find("Traceback") :]
+
+
+@pytest.fixture(scope="package")
+def running_split(serve_words):
+    with contextlib.ExitStack() as stack:
+
+        def start(*words):
+            return stack.enter_context(Process(*words))
+
+        def tap(target):
+            return stack.enter_context(contextlib.closing(Tap(target)))
+
+        def kv_port():
+            return int(prefill.wait_for_log(r"Lending KV at [\d.]+:(\d+)")[1])
+
+        small = ["--max-batch-tokens", 64, "--kv-cache-size", "2MiB", "--transport", "grpc"]
+        single = start(*serve_words)
+        prefill = start(*serve_words, *small, "--role", "prefill")
+        decodes = [start(*serve_words, *small, "--role", "decode", "--kv-timeout", 3) for _ in range(2)]
+        taps = {worker: tap(lambda worker=worker: worker.port) for worker in (prefill, *decodes)}
+        kv_tap = tap(kv_port)
+        # Both ports are ephemeral, so they have five digits and the chunk's length stays right.
+        taps[prefill].rewrite = lambda data: data.replace(b':%d"' % kv_port(), b':%d"' % kv_tap.port)
+        for worker in (single, prefill, *decodes):
+            worker.ready()
+        flags = [word for decode in decodes for word in ("--decode", taps[decode].url)]
+        router = start("route", "--prefill", taps[prefill].url, *flags, "--worker-timeout", 3).ready()
+        yield Split(single, prefill, decodes, router, taps, kv_tap)
+
+
+@pytest.fixture
+def split(running_split):
+    running_split.settle()
+    yield running_split
+    running_split.settle()
