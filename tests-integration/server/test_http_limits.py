@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import psutil
 import pytest
@@ -75,15 +75,18 @@ def test_a_body_over_the_limit_is_refused_with_or_without_a_length(guarded):
         assert response.status_code == 413 and "--max-body-size" in response.text
 
 
-def test_a_huge_prompt_does_not_hold_up_small_ones(smol):
-    with ThreadPoolExecutor() as pool:
-        huge = pool.submit(smol.http.post, PATH, json={"prompt": "many words " * 300_000})
-        served = 0
-        while not huge.done():
-            smol.post("/tokenize", prompt="Hi")
-            served += 1
-    assert huge.result().status_code == 400
-    assert served > 20
+def test_a_body_has_a_limit_on_values_that_text_does_not_count_towards(tiny):
+    assert tiny.http.post(PATH, json={"prompt": [[]] * 600_000}).status_code == 413
+    tiny.post(PATH, **BODIES[PATH], user='\\",[{' * 600_000)
+
+
+def test_huge_prompts_do_not_hold_up_small_ones(tiny):
+    with ThreadPoolExecutor(6) as pool:
+        huge = [pool.submit(tiny.http.post, PATH, json={"prompt": "many words " * 100_000}) for _ in range(6)]
+        next(as_completed(huge))
+        tiny.post(PATH, **BODIES[PATH])
+        assert not all(request.done() for request in huge)
+    assert [request.result().status_code for request in huge] == [400] * 6
 
 
 def test_a_stream_that_is_not_read_is_cut_off(tiny):

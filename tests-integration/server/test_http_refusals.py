@@ -119,3 +119,12 @@ def test_unknown_routes_answer_in_json(tiny):
     assert tiny.http.get("/v1/nothing").json()["error"]["code"] == "not_found"
     response = tiny.http.get(CHAT)
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
+
+
+@pytest.mark.parametrize("path", [*BODIES, "/tokenize"])
+def test_a_prompt_far_over_the_context_is_not_tokenized_to_its_end(tiny, path):
+    text = "many words " * 500_000
+    field = {CHAT: "messages", MESSAGES: "messages", RESPONSES: "input"}.get(path, "prompt")
+    prompt = text if field == "prompt" else [{"role": "user", "content": text}]
+    message = refusal(tiny, path, json.dumps(BODIES.get(path, {}) | {field: prompt}))
+    assert "has over" in message and f"the context is {TINY_CONTEXT}" in message

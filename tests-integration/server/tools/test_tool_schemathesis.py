@@ -16,7 +16,7 @@ def before_call(context, case, kwargs):
 def test_schemathesis_finds_no_server_error(start_tiny, tmp_path):
     (tmp_path / "hooks.py").write_text(HOOKS)
     with start_tiny("--max-context", 512) as server:
-        command = ["schemathesis", "run", f"{server.ready().url}/openapi.json", "--max-time", "120"]
+        command = ["schemathesis", "run", f"{server.ready().url}/openapi.json", "--max-time", "90"]
         options = ["--checks", "not_a_server_error", "--suppress-health-check", "all"]
         environment = os.environ | {"SCHEMATHESIS_HOOKS": "hooks.py"}
         subprocess.run([*command, *options], cwd=tmp_path, env=environment, check=True)

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from octavo.api.streams import Tagged
+from octavo.server.census import check_values
 from octavo.server.dialects.base import Body, Reply, parse_body
 from octavo.server.errors import Json
 from octavo.server.exchange import Exchange
@@ -39,6 +40,7 @@ async def prepare(exchange: Exchange, kind: type[B], work: Callable[[Exchange, B
     lanes, data = exchange.service.lanes, exchange.body
     async with exchange.deadline():
         if len(data) > LARGE_BODY_BYTES:
+            await lanes.large.admit(lambda: check_values(data, exchange.service.settings.max_body_size))
             body = await lanes.large.admit(lambda: parse_body(kind, data))
         else:
             body = parse_body(kind, data)

@@ -42,7 +42,7 @@ class Service:
         if self._frontend is None:
             raise OctavoError(ErrorCode.UNAVAILABLE, "the model is still loading. Retry soon.")
         if self._frontend.failure:
-            raise OctavoError.from_info(self._frontend.failure)
+            raise OctavoError(ErrorCode.UNAVAILABLE, self._frontend.failure.message)
 
     def check_ready(self) -> None:
         self.check_health()

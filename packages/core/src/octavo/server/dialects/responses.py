@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from octavo.api.chat import prepare_chat
 from octavo.server.dialects.blocks import Block, BlocksReply, add_turn
+from octavo.server.dialects.length import check_chat
 from octavo.server.dialects.openai import effort_arguments, logprob_entries
 from octavo.server.dialects.responses_body import ResponsesBody
 from octavo.server.errors import Json, status_of
@@ -33,9 +34,11 @@ class ResponsesReply(BlocksReply):
             stop=body.stop or None,
             logprobs=body.top_logprobs if self._with_logprobs else None,
         )
+        messages = body.with_instructions(self._conversation)
+        check_chat(service.frontend, messages)
         prepared = prepare_chat(
             service.frontend,
-            body.with_instructions(self._conversation),
+            messages,
             params,
             tools=body.chat_tools(),
             tool_choice=body.chat_tool_choice(),
