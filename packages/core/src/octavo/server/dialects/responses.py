@@ -87,7 +87,16 @@ class ResponsesReply(BlocksReply):
             yield self._about(block, "content_part.added", part=self._part(block))
 
     def _grown(self, block: Block, text: str) -> Json:
-        event = self._about(block, f"{_STREAM_NAMES[block.kind]}.delta", delta=text)
+        # Spelled out, as it runs for every token.
+        event = {
+            "type": f"response.{_STREAM_NAMES[block.kind]}.delta",
+            "sequence_number": next(self._sequence),
+            "item_id": self._item_id,
+            "output_index": block.index,
+            "delta": text,
+        }
+        if block.kind != "call":
+            event["content_index"] = 0
         logprobs, self._unsent_logprobs = self._unsent_logprobs, []
         if block.kind == "text":
             event["logprobs"] = logprobs
