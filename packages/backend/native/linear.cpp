@@ -120,8 +120,13 @@ void octavo_pack(Program* program, const void* source, Dtype dtype, int64_t row_
             program->add_rows(4096 / PANEL, [=, weight = *packed](int row) {
                 auto values = static_cast<const typename From::Element*>(source) + row * row_stride;
                 char* panel = panel_of<To>(weight, first + row);
-                for (int input = 0; input < weight.inputs; input++) {
-                    auto& slot = element<To>(panel, (first + row) % PANEL, input);
+                int lane = (first + row) % PANEL, input = 0, inputs = weight.inputs;
+                // The usual case, and most of a model's loading time: a step's inputs move as one word.
+                if (std::is_same_v<From, To> && column_stride == 1)
+                    for (auto* slot = &element<To>(panel, lane, 0); input + To::DEPTH <= inputs; input += To::DEPTH)
+                        memcpy(slot + input * PANEL, values + input, To::DEPTH * sizeof *slot);
+                for (; input < inputs; input++) {
+                    auto& slot = element<To>(panel, lane, input);
                     if constexpr (std::is_same_v<From, To>) slot = values[input * column_stride];
                     else slot = To::narrow(From::widen(values[input * column_stride]));
                 }
