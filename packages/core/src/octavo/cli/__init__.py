@@ -10,6 +10,7 @@ from octavo.cli.info import info
 from octavo.cli.route import route
 from octavo.cli.run import run
 from octavo.cli.serve import serve
+from octavo.config.process import collect_garbage_seldom
 from octavo_protocol import OctavoError
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ for command in (chat, run, serve, route, info):
 
 
 def main() -> None:
+    collect_garbage_seldom()
     logging.basicConfig(format="%(message)s")
     try:
         app(prog_name="octavo")

@@ -9,6 +9,7 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
+from octavo.config.process import collect_garbage_seldom
 from octavo.engine.link import Inbox
 
 
@@ -34,6 +35,7 @@ def main() -> None:
     # These reach the whole process group, but only the parent knows when its requests have drained.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    collect_garbage_seldom()
     parent = _Parent(int(sys.argv[1]))
     folder, settings, log_level = parent.connection.recv()
     logging.basicConfig(format="%(message)s", handlers=[logging.handlers.QueueHandler(parent)])

@@ -92,8 +92,9 @@ class Scheduler:
             if place == len(running):
                 break
             sequence = running[place]
-            start = sequence.computed
-            end = min(sequence.length, sequence.last_needed, start + budget)
+            start, end = sequence.computed, sequence.length
+            if end > sequence.last_needed or end - start > budget:  # Rare, and min() is slow.
+                end = min(sequence.last_needed, start + budget)
             if end > len(sequence.blocks) * size and not self.tables.grow(sequence, end, batch):
                 if not self._preempt_last():
                     break
@@ -127,7 +128,9 @@ class Scheduler:
                 continue
             if update:
                 updates.append(update)
-                self._follow(sequence, update)
+                self._generated += len(update.scores)
+                if update.opening or update.finish_reason or sequence.guide:
+                    self._follow(sequence, update)
         retired, self._retired = self._retired, []
         for sequence in retired:
             self._retire(sequence)
@@ -160,7 +163,6 @@ class Scheduler:
             self.tables.publish(sequence)
 
     def _follow(self, sequence: Sequence, update: Update) -> None:
-        self._generated += len(update.scores)
         if update.opening and sequence.choice == 0:
             for sibling in self._requests[update.key][1:]:
                 self.waiting.add(sibling)

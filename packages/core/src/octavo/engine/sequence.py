@@ -74,6 +74,15 @@ class Sequence:
 
     def accept(self, scores: list[Score]) -> Update | None:
         """Takes a step's scores, of drawn or known tokens. Returns news once there is any of the answer."""
+        token = scores[0].token
+        is_plain_decode = self.prompt_length < self.scored == len(self.tokens) < self.last_needed
+        if is_plain_decode and token >= 0 and token not in self.submit.stop_tokens and not self.guide:
+            self.scored += 1
+            self.tokens.append(token)
+            return Update(self.submit.key, self.choice, scores)
+        return self._accept_any(scores)
+
+    def _accept_any(self, scores: list[Score]) -> Update | None:
         answer: list[Score] = []
         opening = None
         reason: FinishReason | None = None
