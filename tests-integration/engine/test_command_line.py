@@ -62,7 +62,7 @@ def test_an_error_is_one_line(arguments, message):
     assert re.fullmatch(f"error: .*{message}.*\n", done.stderr)
 
 
-@pytest.mark.parametrize("readme", ["README.md", "packages/backend/README.md"])
+@pytest.mark.parametrize("readme", ["README.md", "docs/usage.md", "packages/backend/README.md"])
 def test_a_readmes_python_runs_as_a_script_with_no_main_guard(readme, tmp_path):
     script = tmp_path / "example.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / readme).read_text(), re.S)))
