@@ -5,6 +5,12 @@
 
 INLINE Vec times_sigmoid(Vec x, Vec argument) { return x / (1 + exp2(min(splat(126), argument * -LOG2_E))); }
 
+// cap * tanh(x / cap).
+INLINE Vec soft_cap(Vec x, float cap) {
+    Vec power = exp2(min(splat(60), x * (2 * LOG2_E / cap)));
+    return (power - 1) / (power + 1) * cap;
+}
+
 // x times the normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
 INLINE Vec gelu(Vec x) {
     Vec z = max(-x, x) * 0.70710678f, t = 1 / fma(z, splat(0.3275911f), splat(1));

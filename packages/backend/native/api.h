@@ -37,6 +37,13 @@ struct LayerCache {
     Dtype dtype;
 };
 
+// A window or cap of 0 is none. `slopes` is null, or has ALiBi's slope for each query head, and is copied.
+struct AttentionOptions {
+    float scale, soft_cap;
+    int32_t window;
+    const float* slopes;
+};
+
 struct SamplingRule {
     uint64_t key;
     float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
@@ -76,20 +83,27 @@ EXPORT void octavo_gated_mlp(Program*, const View* x, const Packed* first, const
                              const View* staging, const View* inner, const View* out);
 
 // With a residual, x is first added to it, and the sum is what is normalized.
+// `head_stride` leads from one head's weight and bias to the next's: 0 if they share them.
 EXPORT void octavo_norm(Program*, const View* x, const View* residual, const float* weight, const float* bias,
-                        float epsilon, int centered, const View* out);
+                        int head_stride, float epsilon, int centered, const View* out);
 // A row of the table has `half` cosines, then as many sines.
 EXPORT void octavo_rope(Program*, const View* x, const int32_t* positions, const float* table, int half);
 // `factor` may be null.
 EXPORT void octavo_activate(Program*, const View* x, const View* factor, Activation, const View* out);
 
+EXPORT void octavo_scale(Program*, const View* x, float factor);
+EXPORT void octavo_clamp(Program*, const View* x, float limit);
+EXPORT void octavo_soft_cap(Program*, const View* x, float cap);
+// Adds x to `total`. Unless `gate` is null, a row is first multiplied by the sigmoid of its one value there.
+EXPORT void octavo_add(Program*, const View* x, const View* gate, const View* total);
+
 EXPORT AttentionPlan* octavo_plan_new(int kv_heads, int head_size, const int32_t* tables, int64_t table_stride);
 EXPORT void octavo_plan_free(AttentionPlan*);
 EXPORT void octavo_plan_update(AttentionPlan*, int heads, int spans, const int32_t* rows, const int32_t* starts,
                                const int32_t* counts);
-// Writes all keys and values, then attends, by the plan as it is when the program runs. A window of 0 is none.
+// Writes all keys and values, then attends, by the plan as it is when the program runs.
 EXPORT void octavo_attend(Program*, AttentionPlan*, const LayerCache*, const View* q, const View* k, const View* v,
-                          float scale, int window, const View* out);
+                          const AttentionOptions*, const View* out);
 
 // A row of logits is padded to a multiple of 16, and the padding is overwritten.
 EXPORT void octavo_sample(Program*, const View* logits, Readout*);

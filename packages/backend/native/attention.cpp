@@ -5,6 +5,7 @@
 // segments over the threads, give the same bits.
 //
 // A block's keys are one panel, with a token to a lane. Its values are panels with a dimension to a lane.
+#include "activation.h"
 #include "product.h"
 #include "program.h"
 
@@ -47,8 +48,10 @@ template <class F> struct Attention {
     AttentionPlan* plan;
     char* cache;
     View q, k, v, out;
-    float scale;
+    float scale, cap;
     int window;
+    std::vector<float> slopes;
+    bool bends = cap || !slopes.empty();
     int size = plan->padded_size(), stride = plan->partial_size(), group = q.heads / plan->kv_heads;
     int64_t half_bytes = int64_t(size) * BLOCK * sizeof(typename F::Element);
     static constexpr int VALUE_PANEL_BYTES = BLOCK / F::DEPTH * STEP_BYTES<F>;
@@ -116,6 +119,16 @@ template <class F> struct Attention {
         each_vector(q.width, [&](int i, int lanes) { store(result + i, load(total + i) * share, lanes); });
     }
 
+    // Applies the soft cap and ALiBi to one query's scores [from, to), which count in powers of 2.
+    __attribute__((noinline)) void bend(const Task& task, int query, int origin, float* scores, int from, int to) const {
+        float slope = slopes.empty() ? 0 : slopes[task.kv_head * group + (task.first + query) % group] * LOG2_E;
+        int position = end_of(task, query) - 1 - origin;
+        for (int i = from; i < to; i += LANES) {
+            Vec score = cap ? soft_cap(load(scores + i), cap * LOG2_E) : load(scores + i);
+            store(scores + i, score + __builtin_convertvector(lane_ids() + (i - position), Vec) * slope);
+        }
+    }
+
     // Turns scores [from, to) into weights, of which only those in [start, end) are not zero.
     void weigh(float* scores, int from, int to, int start, int end, float* weights, float* partial) const {
         start = std::clamp(start, from, to), end = std::clamp(end, start, to);
@@ -149,6 +162,7 @@ template <class F> struct Attention {
             tile.add(queries, size, keys + first + p, 0, ceil_div(q.width, F::DEPTH), half_bytes, pace);
             tile.write(&scores[0][(first + p) * BLOCK], SEGMENT);
         });
+        for (int r = 0; bends && r < rows; r++) bend(task, query + r, origin, scores[r], first * BLOCK, last * BLOCK);
         for (int r = 0; r < rows; r++)
             weigh(scores[r], first * BLOCK, last * BLOCK, start_of(task, query + r) - origin,
                   end_of(task, query + r) - origin, weights[r], partials + r * stride);
@@ -251,9 +265,10 @@ void octavo_plan_update(AttentionPlan* plan, int heads, int spans, const int32_t
 }
 
 void octavo_attend(Program* program, AttentionPlan* plan, const LayerCache* cache, const View* q, const View* k,
-                   const View* v, float scale, int window, const View* out) {
+                   const View* v, const AttentionOptions* options, const View* out) {
+    auto slopes = options->slopes ? std::vector(options->slopes, options->slopes + q->heads) : std::vector<float>();
     with_format(cache->dtype, [&](auto format) {
-        Attention<decltype(format)> attention{plan, cache->data, *q, *k, *v, *out, scale, window};
+        Attention<decltype(format)> attention{plan, cache->data, *q, *k, *v, *out, options->scale, options->soft_cap, options->window, slopes};
         program->phases.push_back({[=](int) { return int(plan->writes.size()) * plan->kv_heads; },
                                    [=](int item, int) { attention.write(item); }});
         program->phases.push_back({[=](int) { return int(plan->tasks.size()); }, [=](int item, int) { attention.run(item); }});

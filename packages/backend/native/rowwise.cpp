@@ -23,7 +23,7 @@ void normalize(const float* x, int width, const float* weight, const float* bias
 }  // namespace
 
 void octavo_norm(Program* program, const View* x, const View* residual, const float* weight, const float* bias,
-                 float epsilon, int centered, const View* out) {
+                 int head_stride, float epsilon, int centered, const View* out) {
     View total = residual ? *residual : *x;
     program->add_rows(x->heads * x->width, [=, x = *x, out = *out](int row) {
         for (int head = 0; head < x.heads; head++) {
@@ -32,7 +32,8 @@ void octavo_norm(Program* program, const View* x, const View* residual, const fl
                 each_vector(x.width, [&](int i, int lanes) {
                     store(sum + i, load(sum + i, lanes) + load(addend + i, lanes), lanes);
                 });
-            normalize(sum, x.width, weight, bias, epsilon, centered, out.at(row, head));
+            int own = head * head_stride;
+            normalize(sum, x.width, weight + own, bias ? bias + own : nullptr, epsilon, centered, out.at(row, head));
         }
     });
 }

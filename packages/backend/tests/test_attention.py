@@ -43,23 +43,29 @@ def written_out(q, k, v, options):
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
     scores = torch.einsum("thd,shd->hts", q.double(), k) * options.scale
+    if options.soft_cap:
+        scores = options.soft_cap * torch.tanh(scores / options.soft_cap)
+    if options.slopes:
+        scores -= torch.tensor(options.slopes)[:, None, None] * distance
     scores[:, (distance < 0) | (distance >= (options.window or len(q)))] = -torch.inf
     return torch.einsum("hts,shd->thd", scores.softmax(-1), v).float()
 
 
 @pytest.mark.parametrize(
-    ("shape", "window"),
+    ("shape", "changes"),
     [
-        ((3, 1, 64), None),
-        ((2, 2, 6), None),
-        ((14, 2, 16), 300),
-        ((2, 1, 80), 5),
-        ((1, 1, 256), None),
-        ((50, 1, 8), 70),
+        ((3, 1, 64), {}),
+        ((2, 2, 6), {}),
+        ((14, 2, 16), {"window": 300}),
+        ((2, 1, 80), {"window": 5}),
+        ((1, 1, 256), {}),
+        ((50, 1, 8), {"window": 70}),
+        ((4, 2, 16), {"soft_cap": 1.5, "window": 300}),
+        ((4, 2, 16), {"slopes": (0.7, 0.1, 0.01, 0.001)}),
     ],
 )
-def test_right_and_exact(cpu, reference, dtype, shape, window):
-    options = AttentionOptions(shape[2] ** -0.5, window)
+def test_right_and_exact(cpu, reference, dtype, shape, changes):
+    options = AttentionOptions(shape[2] ** -0.5, **changes)
     qkv, other = new_qkv(550, dtype, *shape), new_qkv(40, dtype, *shape)
     expected = written_out(*qkv, options)
     cache = new_cache(cpu, dtype, *shape)

@@ -59,6 +59,32 @@ def test_norms(cpu, width):
     assert_close(cpu.norm(heads, Norm(weight, 1e-6)), functional.rms_norm(heads, [width], weight, 1e-6))
 
 
+def test_a_norm_with_weights_for_each_head(cpu, reference):
+    x, (weight, bias) = torch.randn(9, 5, 20)[:, 1:4], torch.randn(2, 3, 20)
+    for backend in (cpu, reference):
+        got = backend.norm(x, Norm(weight, 1e-5, bias, centered=True))
+        assert_close(got, functional.layer_norm(x, [20]) * weight + bias)
+
+
+@pytest.mark.parametrize(("op", "constant"), [("scale", 0.3), ("clamp", 2.0), ("soft_cap", 30.0)])
+def test_ops_in_place(cpu, reference, op, constant):
+    x = torch.randn(7, 4, 37) * 10
+    x[0, 1, :5] = torch.tensor([1e30, -1e30, 0, torch.nan, torch.inf])
+    expected = x.clone()
+    getattr(reference, op)(expected[:, 1:3], constant)
+    getattr(cpu, op)(x[:, 1:3], constant)
+    assert_close(x, expected, equal_nan=True)
+
+
+def test_add(cpu):
+    x, total, gate = torch.randn(7, 37), torch.randn(7, 37), torch.randn(7, 1) * 5
+    expected = total + x
+    cpu.add(x, total)
+    assert torch.equal(total, expected)
+    cpu.add(x, total, gate)
+    assert_close(total, expected + x * gate.sigmoid())
+
+
 @pytest.mark.parametrize(("size", "rotated"), [(8, 8), (64, 64), (80, 20)])
 def test_rope_is_a_complex_rotation(cpu, reference, size, rotated):
     angles, positions = torch.rand(50, rotated // 2) * 6, torch.randint(50, (7,)).int()

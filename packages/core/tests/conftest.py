@@ -21,7 +21,9 @@ def make_checkpoint(tmp_path_factory):
 
     def make(family="llama", **changes):
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **SIZES | changes)
+        text = changes.get("text_config")
+        values = changes | {"text_config": SIZES | text} if text else SIZES | changes
+        config = transformers.AutoConfig.for_model(family, **values)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
         with torch.no_grad():
             # transformers' own start is too tame to show a fault: no biases, unit norms, flat attention.

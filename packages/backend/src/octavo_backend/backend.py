@@ -38,7 +38,10 @@ class Weight:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm over the last dimension, or layer norm if `centered`. Tensors are float32, on the device."""
+    """RMS norm over the last dimension, or layer norm if `centered`. Tensors are float32, on the device.
+
+    The weight and bias may have a row for each head.
+    """
 
     weight: Tensor
     epsilon: float
@@ -161,3 +164,18 @@ class Backend:
     def gated_mlp(self, x: Tensor, first: Weight, second: Weight, kind: Activation) -> Tensor:
         """One op, so that a device can keep the widest activations out of memory."""
         return self.linear(self.gated_act(self.linear(x, first), kind), second)
+
+    # Ops in place
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        x.mul_(factor)
+
+    def clamp(self, x: Tensor, limit: float) -> None:
+        x.clamp_(-limit, limit)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.div_(cap).tanh_().mul_(cap)
+
+    def add(self, x: Tensor, total: Tensor, gate: Tensor | None = None) -> None:
+        """Adds x to `total`, times the sigmoid of any `gate`, which is [tokens, 1]."""
+        total.add_(x if gate is None else x * gate.sigmoid())

@@ -26,6 +26,10 @@ class AttentionOptions:
     scale: float
     window: int | None = None
     """How many tokens a token sees, itself included."""
+    soft_cap: float | None = None
+    """A scaled score s becomes cap * tanh(s / cap)."""
+    slopes: tuple[float, ...] | None = None
+    """ALiBi: after that, each query head's scores fall by its slope for each token of distance."""
 
 
 class PagedCache:
@@ -85,8 +89,19 @@ class PagedCache:
         out = q.new_zeros(q.shape)
         for tokens, block, offset, distance in work:
             keys, values = (blocks[block, half, offset].to(q.dtype).transpose(0, 1) for half in (0, 1))
-            visible = (distance >= 0) & (distance < (options.window or len(block)))
-            out[tokens] = functional.scaled_dot_product_attention(
-                q[tokens].transpose(0, 1), keys, values, visible, scale=options.scale, enable_gqa=True
-            ).transpose(0, 1)
+            out[tokens] = _attention(q[tokens].transpose(0, 1), keys, values, distance, options).transpose(
+                0, 1
+            )
         return out
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, options: AttentionOptions) -> Tensor:
+    """On [heads, tokens, size]. `distance` is from each query back to each key."""
+    hidden = (distance < 0) | (distance >= (options.window or k.shape[1]))
+    bias = -q.new_tensor(options.slopes or [0])[:, None, None] * distance
+    bias.masked_fill_(hidden, -torch.inf)
+    if not options.soft_cap:
+        return functional.scaled_dot_product_attention(q, k, v, bias, scale=options.scale, enable_gqa=True)
+    k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
+    scores = torch.tanh(q @ k.mT * (options.scale / options.soft_cap)) * options.soft_cap
+    return (scores + bias).softmax(-1) @ v

@@ -37,6 +37,6 @@ def test_neon_agrees_with_the_generic_kernels(neon, tmp_path):
 
 def test_neon_is_exact(neon):
     repeated = [name.removesuffix(":again") for name in neon if name.endswith(":again")]
-    assert len(repeated) == 6
+    assert len(repeated) == 7
     for name in repeated:
         assert neon[name] == neon[f"{name}:again"], name

@@ -62,7 +62,7 @@ static void matmuls(Dtype dtype, const std::string& tag) {
     print("embed" + tag, x, 3);
 }
 
-static void attention(Dtype dtype, const std::string& tag) {
+static void attention(Dtype dtype, const std::string& tag, AttentionOptions options) {
     constexpr int TOKENS = 300, SIZE = 24;
     int32_t table[19], row = 0;
     for (int i = 0; i < 19; i++) table[i] = 18 - i;
@@ -75,7 +75,7 @@ static void attention(Dtype dtype, const std::string& tag) {
             int32_t start = cuts[i], count = cuts[i + 1] - start;
             View views[] = {from_row(q, start), from_row(k, start), from_row(v, start), from_row(out, start)};
             octavo_plan_update(plan, 3, 1, &row, &start, &count);
-            run(count, octavo_attend, plan, &cache, views, views + 1, views + 2, 0.5f, 280, views + 3);
+            run(count, octavo_attend, plan, &cache, views, views + 1, views + 2, &options, views + 3);
         }
         print("attention" + tag + (cuts.size() > 2 ? ":again" : ""), out, TOKENS);
     }
@@ -85,13 +85,19 @@ static void row_ops() {
     View x = random_rows(4, 2, 22, 4), residual = random_rows(4, 2, 22), out = random_rows(4, 2, 22);
     float* table = random_rows(1, 1, 88).data;
     for (int centered : {0, 1}) {
-        run(4, octavo_norm, &x, &residual, table, table + 22, 1e-5f, centered, &out);
+        run(4, octavo_norm, &x, &residual, table, table + 44, 22 * centered, 1e-5f, centered, &out);
         print("norm" + std::to_string(centered), out, 4);
     }
     int32_t positions[] = {3, 0, 2, 1};
     run(4, octavo_rope, &x, positions, table, 11);
     print("rope", x, 4);
+    run(4, octavo_scale, &x, 1.5f);
+    run(4, octavo_clamp, &x, 5.f);
+    run(4, octavo_soft_cap, &x, 6.f);
+    print("bounded", x, 4);
     x.heads = out.heads = 1;
+    run(4, octavo_add, &x, &residual, &out);
+    print("add", out, 4);
     for (Activation kind : {SILU, GELU, GELU_TANH, RELU}) {
         run(4, octavo_activate, &x, &residual, kind, &out);
         print("activation" + std::to_string(kind), out, 4);
@@ -118,8 +124,10 @@ static void sampling() {
 int main() {
     for (Dtype dtype : {FLOAT32, BFLOAT16, FLOAT16}) {
         matmuls(dtype, std::to_string(dtype));
-        attention(dtype, std::to_string(dtype));
+        attention(dtype, std::to_string(dtype), {0.5f, 0, 280, nullptr});
     }
+    float slopes[] = {0.5f, 0.1f, 0.01f};
+    attention(FLOAT32, "bent", {0.5f, 2, 0, slopes});
     row_ops();
     sampling();
     octavo_pool_free(pool);

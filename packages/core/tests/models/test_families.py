@@ -1,13 +1,19 @@
 """Every family against transformers, and against itself under load."""
 
 import random
+import re
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
+from transformers.models.mpt.modeling_mpt import build_mpt_alibi_tensor
 
-from octavo import LLM, SamplingParams
+from octavo import LLM, OctavoError, SamplingParams
 from octavo.config import plugins
+from octavo.family import alibi_slopes
 
+DOCS = (Path(__file__).parents[4] / "docs/models.md").read_text()
 SLIDING = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 ORIGINAL = {"original_max_position_embeddings": 100, "factor": 4.0}
 
@@ -15,6 +21,17 @@ ORIGINAL = {"original_max_position_embeddings": 100, "factor": 4.0}
 def rope(kind, **parameters):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
 
+
+MIXED = ["sliding_attention", "full_attention"]
+MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2}
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 21, "layer_types": MIXED}
+GEMMA_3 = {**GEMMA, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+LONGROPE = {
+    "original_max_position_embeddings": 100,
+    "pad_token_id": 0,
+    **rope("longrope", partial_rotary_factor=0.75, short_factor=[1, 1.1, 1.2], long_factor=[1.5, 3, 7]),
+}
 
 CASES = {
     "llama": ("llama", {}),
@@ -28,6 +45,31 @@ CASES = {
     "qwen3": ("qwen3", {"head_dim": 32, **SLIDING}),
     "gpt2": ("gpt2", {}),
     "gpt2-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"}),
+    "llama-proportional": ("llama", rope("proportional", partial_rotary_factor=0.5)),
+    "granite": ("granite", {**MULTIPLIERS, "logits_scaling": 0.7}),
+    "gemma": ("gemma", {"head_dim": 16}),
+    "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3-text": ("gemma3_text", GEMMA_3),
+    "gemma3": ("gemma3", {"text_config": GEMMA_3, "vision_config": VISION, "mm_tokens_per_image": 4}),
+    "phi": ("phi", {"qk_layernorm": True}),
+    "phi3": ("phi3", {"sliding_window": 37, **LONGROPE}),
+    "olmo": ("olmo", {"clip_qkv": 1.5}),
+    "olmo2": ("olmo2", {}),
+    "cohere": ("cohere", {"use_qk_norm": True, "logit_scale": 0.5, "attention_bias": True}),
+    "cohere2": ("cohere2", {"sliding_window": 21, "layer_types": MIXED, "logit_scale": 0.5}),
+    "stablelm": ("stablelm", {"use_qkv_bias": True}),
+    "stablelm-parallel": ("stablelm", {"use_parallel_residual": True, "qk_layernorm": True}),
+    "starcoder2": ("starcoder2", {"sliding_window": 37}),
+    "gpt-bigcode": ("gpt_bigcode", {"num_key_value_heads": 1}),
+    "gpt-bigcode-multihead": ("gpt_bigcode", {"multi_query": False, "num_key_value_heads": 6}),
+    "gptj": ("gptj", {"rotary_dim": 6}),
+    "gpt-neox": ("gpt_neox", rope("linear", factor=2.0, partial_rotary_factor=0.5)),
+    "gpt-neox-serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+    "opt": ("opt", {"ffn_dim": 80}),
+    "falcon-7b": ("falcon", {"num_key_value_heads": 1}),
+    "falcon-40b": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "bloom": ("bloom", {}),
+    "mpt": ("mpt", {"attn_config": {"clip_qkv": 1.5, "softmax_scale": 0.3}}),
 }
 PARAMS = SamplingParams(max_tokens=20, seed=1, ignore_eos=True, prompt_logprobs=0, logprobs=3)
 
@@ -49,19 +91,28 @@ def scores(done):
 def their_scores(model, done):
     ids = torch.tensor(done.prompt_token_ids + done.token_ids)
     with torch.no_grad():
-        return model(ids[None, :-1]).logits[0].float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        return model(ids[None]).logits[0, :-1].float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
+def distance(folder, model, length=290, **settings):
+    with LLM(folder, max_batch_tokens=100, **settings) as llm:
+        (done,) = llm.generate([prompt(length)], PARAMS)
+    return (scores(done) - their_scores(model, done)).abs().mean()
 
 
 def test_the_table_covers_every_family():
     assert {family for family, _ in CASES.values()} == set(plugins.plugin_names(plugins.MODELS))
 
 
+def test_the_docs_list_every_family():
+    section = DOCS.partition("## Native families")[2].partition("\n## ")[0]
+    cells = [row.split("|")[2] for row in section.splitlines() if row.startswith("| ")][1:]
+    assert set(re.findall(r"`(\w+)`", "".join(cells))) == {family for family, _ in CASES.values()}
+
+
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_float32_agrees_with_transformers(checkpoint, device):
-    folder, model = checkpoint
-    with LLM(folder, device=device, max_batch_tokens=100) as llm:
-        (done,) = llm.generate([prompt(290)], PARAMS)
-    assert (scores(done) - their_scores(model, done)).abs().mean() < 1e-4
+    assert distance(*checkpoint, device=device) < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -82,3 +133,51 @@ def test_exact_under_load(checkpoint):
         for first, second in zip(alone, llm.generate(prompts, PARAMS), strict=True):
             assert (first.token_ids, first.top_logprobs) == (second.token_ids, second.top_logprobs)
             assert torch.equal(scores(first), scores(second))
+
+
+def test_rope_that_depends_on_length_is_fixed_by_max_context(make_checkpoint):
+    dynamic = make_checkpoint("llama", max_position_embeddings=100, **rope("dynamic", factor=4.0))
+    assert distance(*dynamic, length=60) < 1e-4
+    assert distance(*dynamic, max_context=310) < 1e-4  # The length that transformers is given.
+    assert distance(*make_checkpoint("phi3", **LONGROPE), length=60, max_context=100) < 1e-4
+
+
+def test_falcon_with_alibi(make_checkpoint):
+    # transformers' ALiBi is in bfloat16, which holds it exactly for 8 heads and 256 tokens.
+    changes = {"num_attention_heads": 8, "multi_query": False, "parallel_attn": False, "bias": True}
+    assert (
+        distance(*make_checkpoint("falcon", alibi=True, num_key_value_heads=8, **changes), length=200) < 1e-4
+    )
+
+
+@pytest.mark.parametrize("heads", [1, 6, 32, 71])
+def test_alibi_slopes_for_another_bias(heads):
+    torch.testing.assert_close(
+        torch.tensor(alibi_slopes(heads, 16)), -build_mpt_alibi_tensor(heads, 2, 16)[:, 0, 0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),
+        ("mpt", {"attn_config": {"qk_ln": True}}, "qk_ln"),
+        ("gemma", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("llama", {"hidden_act": "mish"}, "mish"),
+    ],
+)
+def test_what_is_not_honoured_is_refused_by_name(make_checkpoint, family, changes, named):
+    with pytest.raises(OctavoError, match=named):
+        LLM(make_checkpoint(family, **changes)[0])
+
+
+def test_the_plugin_in_the_docs_works(make_checkpoint, tmp_path, monkeypatch):
+    code, toml = re.findall(r"```\w+\n(.*?)```", DOCS.partition("## Adding a family")[2], re.DOTALL)
+    ((group, points),) = tomllib.loads(toml)["project"]["entry-points"].items()
+    (tmp_path / "octavo_helium.py").write_text(code)
+    info = tmp_path / "octavo_helium-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: octavo-helium\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\nhelium = {points['helium']}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert distance(*make_checkpoint("helium", head_dim=8, attention_bias=True, pad_token_id=0)) < 1e-4

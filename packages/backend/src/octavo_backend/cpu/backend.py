@@ -131,6 +131,19 @@ class CpuBackend(Backend):
         gate, up = x.chunk(2, -1)
         return self._activate(gate, view(up), kind)
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._runtime.launch(self._native.octavo_scale, len(x), view(x), factor)
+
+    def clamp(self, x: Tensor, limit: float) -> None:
+        self._runtime.launch(self._native.octavo_clamp, len(x), view(x), limit)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._runtime.launch(self._native.octavo_soft_cap, len(x), view(x), cap)
+
+    def add(self, x: Tensor, total: Tensor, gate: Tensor | None = None) -> None:
+        gates = None if gate is None else view(gate)
+        self._runtime.launch(self._native.octavo_add, len(x), view(x), gates, view(total))
+
     def _padded(self, rows: int, width: int) -> Tensor:
         # An odd number of whole panels, so that a tile's rows do not compete for one set of the L1 cache.
         return self._runtime.empty(rows, (-(-width // PANEL) | 1) * PANEL)[:, :width]
@@ -145,6 +158,7 @@ class CpuBackend(Backend):
         how = (
             address(norm.weight, torch.float32),
             address(norm.bias, torch.float32),
+            x.shape[-1] if norm.weight.ndim == 2 else 0,
             norm.epsilon,
             norm.centered,
         )

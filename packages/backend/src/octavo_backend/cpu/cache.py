@@ -1,5 +1,6 @@
 """The KV cache in the panel layout of native/attention.cpp."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_backend.cache import AttentionOptions, PagedCache, Spans
-from octavo_backend.cpu.library import DTYPES, PANEL, LayerCache, view
+from octavo_backend.cpu.library import DTYPES, PANEL, Attention, LayerCache, view
 from octavo_backend.cpu.memory import reserve
 from octavo_backend.cpu.runtime import Runtime, free_with
 from octavo_protocol import ErrorCode, KVLayout, OctavoError
@@ -77,16 +78,9 @@ class CpuCache(PagedCache):
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         out = self._runtime.empty(*q.shape)
         cache = LayerCache(self.data[layer].data_ptr(), DTYPES[self.dtype])
-        arguments = (
-            self._plan,
-            cache,
-            view(q),
-            view(k),
-            view(v),
-            options.scale,
-            options.window or 0,
-            view(out),
-        )
+        slopes = (ctypes.c_float * q.shape[1])(*options.slopes) if options.slopes else None
+        how = Attention(options.scale, options.soft_cap or 0, options.window or 0, slopes)
+        arguments = (self._plan, cache, view(q), view(k), view(v), how, view(out))
         self._runtime.launch(self._runtime.native.octavo_attend, len(q), *arguments)
         return out
 

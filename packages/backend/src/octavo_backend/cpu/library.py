@@ -35,6 +35,10 @@ class LayerCache(ctypes.Structure):
     _fields_ = _fields((c_void_p, "data"), (c_int32, "dtype"))
 
 
+class Attention(ctypes.Structure):
+    _fields_ = _fields((c_float, "scale soft_cap"), (c_int32, "window"), (ctypes.POINTER(c_float), "slopes"))
+
+
 class Rule(ctypes.Structure):
     _fields_ = _fields(
         (c_uint64, "key"),
@@ -65,13 +69,17 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "embed": (None, c_void_p, c_void_p, _PACKED, _VIEW),
     "linear": (None, c_void_p, _VIEW, _PACKED, _VIEW, _VIEW),
     "gated_mlp": (None, c_void_p, _VIEW, _PACKED, _PACKED, c_int32, _VIEW, _VIEW, _VIEW),
-    "norm": (None, c_void_p, _VIEW, _VIEW, c_void_p, c_void_p, c_float, c_int32, _VIEW),
+    "norm": (None, c_void_p, _VIEW, _VIEW, c_void_p, c_void_p, c_int32, c_float, c_int32, _VIEW),
     "rope": (None, c_void_p, _VIEW, c_void_p, c_void_p, c_int32),
     "activate": (None, c_void_p, _VIEW, _VIEW, c_int32, _VIEW),
+    "scale": (None, c_void_p, _VIEW, c_float),
+    "clamp": (None, c_void_p, _VIEW, c_float),
+    "soft_cap": (None, c_void_p, _VIEW, c_float),
+    "add": (None, c_void_p, _VIEW, _VIEW, _VIEW),
     "plan_new": (c_void_p, c_int32, c_int32, c_void_p, c_int64),
     "plan_free": (None, c_void_p),
     "plan_update": (None, c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_void_p),
-    "attend": (None, c_void_p, c_void_p, _CACHE, _VIEW, _VIEW, _VIEW, c_float, c_int32, _VIEW),
+    "attend": (None, c_void_p, c_void_p, _CACHE, _VIEW, _VIEW, _VIEW, ctypes.POINTER(Attention), _VIEW),
     "sample": (None, c_void_p, _VIEW, c_void_p),
 }
 

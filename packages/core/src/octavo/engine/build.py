@@ -20,9 +20,11 @@ from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.transfer.identity import WeightsDigest, numerics_id
 from octavo.models.checkpoint import Checkpoint, RandomTensors
-from octavo.models.loader import Loader, read_config
+from octavo.models.config import read_config
+from octavo.models.loader import load_decoder
 from octavo.models.rope import longest_context
 from octavo.models.spec import DecoderSpec
+from octavo.models.weights import Modules
 from octavo_backend import Backend
 from octavo_protocol import ErrorCode, KVLayout, OctavoError
 
@@ -58,7 +60,7 @@ def build_engine(
             bar.advance(task)
             on_layer()
 
-        model = Loader(spec, tensors, backend, dtype).load(config, context, advance)
+        model = load_decoder(config, spec, Modules(tensors, backend, dtype), context, advance)
 
     blocks = _cache_blocks(settings.kv_cache_size, layout, context, backend)
     info = EngineInfo(

@@ -63,7 +63,7 @@ class RandomTensors:
         return False
 
     def read(self, name: str, *shape: int) -> Tensor:
-        if len(shape) == 1:
+        if len(shape) == 1 or "norm" in name:
             return torch.full(shape, 0.0 if name.endswith(".bias") else 1.0)
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         bound = (3 / shape[1]) ** 0.5

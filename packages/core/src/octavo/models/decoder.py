@@ -4,20 +4,19 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from octavo.models.parts import Attention, Mlp
 from octavo.models.spec import DecoderSpec
 from octavo_backend import Backend, Norm, PagedCache, Weight
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    attention_norm: Norm
-    qkv: Weight
-    q_norm: Norm | None
-    k_norm: Norm | None
-    attention_out: Weight
-    mlp_norm: Norm
-    mlp_in: Weight
-    mlp_out: Weight
+    attention_norm: Norm | None
+    attention: Attention
+    attention_out_norm: Norm | None
+    mlp_norm: Norm | None
+    mlp: Mlp
+    mlp_out_norm: Norm | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,42 +24,51 @@ class Decoder:
     spec: DecoderSpec
     backend: Backend
     embedding: Weight
-    positions: Weight | Tensor
-    """Learned positions, or the table for RoPE."""
+    embedding_norm: Norm | None
+    learned_positions: Weight | None
     layers: list[Layer]
-    final_norm: Norm
+    final_norm: Norm | None
     head: Weight
 
     def forward(self, ids: Tensor, positions: Tensor, cache: PagedCache) -> Tensor:
         """The last hidden state of each token in the cache's plan."""
-        ops = self.backend
-        residual = ops.embed(ids, self.embedding)
-        x = ops.embed(positions, self.positions) if isinstance(self.positions, Weight) else None
-        for index, layer in enumerate(self.layers):
-            x = self._attention(index, self._join(x, residual, layer.attention_norm), positions, cache)
-            x = self._mlp(layer, self._join(x, residual, layer.mlp_norm))
+        ops, scale = self.backend, self.spec.residual_scale
+        residual = self._adjust(
+            ops.embed(ids, self.embedding), self.embedding_norm, self.spec.embedding_scale
+        )
+        x = ops.embed(positions, self.learned_positions) if self.learned_positions else None
+        for layer in self.layers:
+            x = self._join(x, residual, layer.attention_norm)
+            attended = self._adjust(
+                layer.attention(ops, x, positions, cache), layer.attention_out_norm, scale
+            )
+            if self.spec.parallel:
+                x = ops.norm(residual, layer.mlp_norm) if layer.mlp_norm else x
+                ops.add(attended, residual)
+            else:
+                x = self._join(attended, residual, layer.mlp_norm)
+            del attended  # So that the MLP can have its buffer.
+            x = self._adjust(layer.mlp(ops, x), layer.mlp_out_norm, scale)
         return self._join(x, residual, self.final_norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.backend.linear(hidden, self.head)
+        logits = self._adjust(self.backend.linear(hidden, self.head), None, self.spec.logit_scale)
+        if self.spec.logit_cap:
+            self.backend.soft_cap(logits, self.spec.logit_cap)
+        return logits
 
-    def _join(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        return self.backend.norm(residual, norm) if x is None else self.backend.add_norm(x, residual, norm)
-
-    def _attention(self, index: int, x: Tensor, positions: Tensor, cache: PagedCache) -> Tensor:
-        ops, spec, layer = self.backend, self.spec, self.layers[index]
-        heads = ops.linear(x, layer.qkv).unflatten(1, (-1, spec.head_size))
-        q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
-        if layer.q_norm and layer.k_norm:
-            q, k = ops.norm(q, layer.q_norm), ops.norm(k, layer.k_norm)
-        if isinstance(self.positions, Tensor):
-            ops.rope(q, positions, self.positions)
-            ops.rope(k, positions, self.positions)
-        x = cache.attend(index, q, k, v, spec.layers[index])
-        return ops.linear(x.flatten(1), layer.attention_out)
-
-    def _mlp(self, layer: Layer, x: Tensor) -> Tensor:
+    def _join(self, x: Tensor | None, residual: Tensor, norm: Norm | None) -> Tensor:
+        """Adds x to the residual, and returns the next part's input."""
         ops = self.backend
-        if self.spec.gated_mlp:
-            return ops.gated_mlp(x, layer.mlp_in, layer.mlp_out, self.spec.activation)
-        return ops.linear(ops.act(ops.linear(x, layer.mlp_in), self.spec.activation), layer.mlp_out)
+        if norm:
+            return ops.norm(residual, norm) if x is None else ops.add_norm(x, residual, norm)
+        if x is not None:
+            ops.add(x, residual)
+        return residual
+
+    def _adjust(self, x: Tensor, norm: Norm | None, scale: float) -> Tensor:
+        if norm:
+            x = self.backend.norm(x, norm)
+        if scale != 1:
+            self.backend.scale(x, scale)
+        return x

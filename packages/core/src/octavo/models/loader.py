@@ -1,133 +1,121 @@
-"""From a folder to a Decoder on a backend."""
+"""From a checkpoint to a Decoder on a backend."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from torch import Tensor
 
-from octavo.config import plugins
-from octavo.models.checkpoint import Tensors
 from octavo.models.decoder import Decoder, Layer
-from octavo.models.folder import read_json
-from octavo.models.rope import rope_table
+from octavo.models.parts import Attention, Mlp
+from octavo.models.rope import Rope
 from octavo.models.spec import DecoderSpec
-from octavo_backend import Backend, Norm, Weight
-from octavo_protocol import ErrorCode, OctavoError
+from octavo.models.weights import Modules
+from octavo_backend import Norm, Weight
 
 
-def read_config(folder: Path) -> tuple[Any, DecoderSpec]:
-    """transformers' config, and its family's reading of it."""
-    written = read_json(folder / "config.json")
-    model_type, families = written.get("model_type"), plugins.plugin_names(plugins.MODELS)
-    if model_type not in families:
-        raise OctavoError(
-            ErrorCode.NOT_IMPLEMENTED,
-            f"the model type {model_type!r} is not supported. These are: {', '.join(families)}.",
+def load_decoder(
+    config: Any, spec: DecoderSpec, model: Modules, context: int, on_layer: Callable[[], None]
+) -> Decoder:
+    names = spec.names
+    ropes = {layer.rope for layer in spec.layers if layer.rope}
+    tables = {rope: rope.table(config, context).to(model.backend.device) for rope in ropes}
+    # The largest tensors come first, while there is most room for their unpacked copies.
+    embedding, head = _vocabulary(spec, model)
+    layers = []
+    for index, layer in enumerate(spec.layers):
+        modules = model.under(names.layer.format(index), transposed=names.transposed)
+        layers.append(_layer(spec, modules, index, tables[layer.rope] if layer.rope else None))
+        on_layer()
+    return Decoder(
+        spec=spec,
+        backend=model.backend,
+        embedding=embedding,
+        embedding_norm=_norm(spec, model, names.embedding_norm),
+        learned_positions=_positions(spec, model, names.positions) if names.positions else None,
+        layers=layers,
+        final_norm=_norm(spec, model, names.final_norm),
+        head=head,
+    )
+
+
+def _vocabulary(spec: DecoderSpec, model: Modules) -> tuple[Weight, Weight]:
+    names, shape = [spec.names.embedding, spec.names.head], (spec.vocab_size, spec.hidden_size)
+    bias = model.read(f"{spec.names.head}.bias", spec.vocab_size) if spec.head_bias else None
+    if not spec.tied_embeddings:
+        return model.prepare(model.matrix(names[0], *shape)), model.prepare(
+            model.matrix(names[1], *shape), bias
         )
-    if written.get("quantization_config"):
-        raise OctavoError(
-            ErrorCode.NOT_IMPLEMENTED,
-            "quantized checkpoints are not supported. Use the model's unquantized one.",
-        )
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        raise OctavoError.invalid(
-            f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())}"
-        ) from error
-    spec: DecoderSpec = plugins.load_plugin(plugins.MODELS, model_type, "model type")(config)
-    if spec.heads % spec.kv_heads:
-        raise OctavoError.invalid(
-            f"config.json has {spec.heads} heads, not a multiple of its {spec.kv_heads} KV heads."
-        )
-    return config, spec
+    # Tied weights are stored under either name, or both. If the two differ, transformers unties them.
+    stored = [name for name in names if model.tensors.has(f"{name}.weight")]
+    tables = [model.matrix(name, *shape) for name in stored or names[:1]]
+    head = model.prepare(tables[-1], bias)
+    return head if len(tables) == 1 or torch.equal(*tables) else model.prepare(tables[0]), head
 
 
-class Loader:
-    def __init__(self, spec: DecoderSpec, tensors: Tensors, backend: Backend, dtype: torch.dtype) -> None:
-        self._spec = spec
-        self._names = spec.names
-        self._tensors = tensors
-        self._backend = backend
-        self._dtype = dtype
+def _positions(spec: DecoderSpec, model: Modules, name: str) -> Weight:
+    first = spec.names.first_position
+    return model.prepare(model.matrix(name, first + spec.max_positions, spec.hidden_size)[first:])
 
-    def load(self, config: Any, context: int, on_layer: Callable[[], None]) -> Decoder:
-        spec, names = self._spec, self._names
-        positions: Weight | torch.Tensor
-        if names.positions:
-            positions = self._prepare(self._table(names.positions, spec.max_positions))
-        else:
-            positions = rope_table(config, spec.head_size, context).to(self._backend.device)
-        # The largest tensors come first, while there is most room for their unpacked copies.
-        embedding, head = self._vocabulary()
-        layers = []
-        for index in range(len(spec.layers)):
-            layers.append(self._layer(names.layer.format(index) + "."))
-            on_layer()
-        return Decoder(
-            spec=spec,
-            backend=self._backend,
-            embedding=embedding,
-            positions=positions,
-            layers=layers,
-            final_norm=self._norm(names.final_norm, spec.hidden_size),
-            head=head,
-        )
 
-    def _vocabulary(self) -> tuple[Weight, Weight]:
-        names, rows = self._names, self._spec.vocab_size
-        if not self._spec.tied_embeddings:
-            return self._prepare(self._table(names.embedding, rows)), self._prepare(
-                self._table(names.head, rows)
-            )
-        # Tied weights are stored under either name, or both. If the two differ, transformers unties them.
-        stored = [name for name in (names.embedding, names.head) if self._tensors.has(f"{name}.weight")]
-        tables = [self._table(name, rows) for name in stored or [names.embedding]]
-        embedding = self._prepare(tables[0])
-        same = len(tables) == 1 or torch.equal(*tables)
-        return embedding, embedding if same else self._prepare(tables[1])
+def _layer(spec: DecoderSpec, modules: Modules, index: int, table: Tensor | None) -> Layer:
+    names = spec.names
+    return Layer(
+        attention_norm=_norm(spec, modules, names.attention_norm),
+        attention=_attention(spec, modules, index, table),
+        attention_out_norm=_norm(spec, modules, names.attention_out_norm),
+        mlp_norm=_norm(spec, modules, names.mlp_norm),
+        mlp=_mlp(spec, modules, names.mlp_in, names.mlp_out, spec.mlp_size),
+        mlp_out_norm=_norm(spec, modules, names.mlp_out_norm),
+    )
 
-    def _layer(self, prefix: str) -> Layer:
-        spec, names, hidden = self._spec, self._names, self._spec.hidden_size
-        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        inner = [spec.mlp_size] * (2 if spec.gated_mlp else 1)
-        return Layer(
-            attention_norm=self._norm(prefix + names.attention_norm, hidden),
-            qkv=self._linear(prefix, names.qkv, [queries, keys, keys], hidden, spec.qkv_bias),
-            q_norm=self._norm(prefix + names.q_norm, spec.head_size) if names.q_norm else None,
-            k_norm=self._norm(prefix + names.k_norm, spec.head_size) if names.k_norm else None,
-            attention_out=self._linear(
-                prefix, [names.attention_out], [hidden], queries, spec.attention_out_bias
-            ),
-            mlp_norm=self._norm(prefix + names.mlp_norm, hidden),
-            mlp_in=self._linear(prefix, names.mlp_in, inner, hidden, spec.mlp_bias),
-            mlp_out=self._linear(prefix, [names.mlp_out], [hidden], spec.mlp_size, spec.mlp_bias),
-        )
 
-    def _linear(
-        self, prefix: str, names: Sequence[str], outputs: list[int], inputs: int, biased: bool
-    ) -> Weight:
-        """One weight from a module for each of `outputs`, or from one module for them all."""
-        modules = list(zip(names, outputs if len(names) > 1 else [sum(outputs)], strict=True))
-        read = self._tensors.read
-        if self._names.transposed:
-            parts = [read(f"{prefix}{name}.weight", inputs, rows).T for name, rows in modules]
-        else:
-            parts = [read(f"{prefix}{name}.weight", rows, inputs) for name, rows in modules]
-        bias = torch.cat([read(f"{prefix}{name}.bias", rows) for name, rows in modules]) if biased else None
-        return self._backend.prepare_weight(parts, bias, self._dtype)
+def _attention(spec: DecoderSpec, modules: Modules, index: int, table: Tensor | None) -> Attention:
+    names, hidden, rope = spec.names, spec.hidden_size, spec.layers[index].rope
+    queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+    return Attention(
+        spec=spec,
+        layer=index,
+        qkv=modules.linear(names.qkv, [queries, keys, keys], hidden, spec.qkv_bias, _qkv_order(spec, rope)),
+        q_norm=_head_norm(spec, modules, names.q_norm, spec.heads, rope) if names.q_norm else None,
+        k_norm=_head_norm(spec, modules, names.k_norm, spec.kv_heads, rope) if names.k_norm else None,
+        rope=table,
+        out=modules.linear([names.attention_out], [hidden], queries, spec.attention_out_bias),
+    )
 
-    def _norm(self, name: str, size: int) -> Norm:
-        def read(part: str) -> torch.Tensor:
-            return self._tensors.read(f"{name}.{part}", size).to(self._backend.device, torch.float32)
 
-        centered = self._spec.layer_norm
-        return Norm(read("weight"), self._spec.norm_epsilon, read("bias") if centered else None, centered)
+def _qkv_order(spec: DecoderSpec, rope: Rope | None) -> Tensor | None:
+    """The stored rows as all queries, all keys and all values, with RoPE's pairs half a turn apart."""
+    if not (spec.names.qkv_by_group or (rope and rope.interleaved)):
+        return None
+    rows = torch.arange((spec.heads + 2 * spec.kv_heads) * spec.head_size).view(-1, spec.head_size)
+    if spec.names.qkv_by_group:
+        parts = rows.unflatten(0, (spec.kv_heads, -1)).split([spec.heads // spec.kv_heads, 1, 1], 1)
+        rows = torch.cat([part.flatten(0, 1) for part in parts])
+    if rope:
+        rows[: -spec.kv_heads] = rows[: -spec.kv_heads, rope.order(spec.head_size)]
+    return rows.flatten()
 
-    def _table(self, name: str, rows: int) -> torch.Tensor:
-        return self._tensors.read(f"{name}.weight", rows, self._spec.hidden_size)
 
-    def _prepare(self, table: torch.Tensor) -> Weight:
-        return self._backend.prepare_weight([table], None, self._dtype)
+def _head_norm(spec: DecoderSpec, modules: Modules, name: str, heads: int, rope: Rope | None) -> Norm:
+    size = spec.head_size
+    order = rope.order(size) if rope else torch.arange(size)
+    if spec.qk_norm == "whole":
+        order = (torch.arange(heads)[:, None] * size + order).flatten()
+    if spec.qk_norm == "per_head":
+        return modules.norm(name, replace(spec.norm, bias=False), heads, size, order=order)
+    return modules.norm(name, spec.norm, len(order), order=order)
+
+
+def _mlp(spec: DecoderSpec, modules: Modules, first: tuple[str, ...], second: str, size: int) -> Mlp:
+    return Mlp(
+        first=modules.linear(first, [size] * (2 if spec.gated_mlp else 1), spec.hidden_size, spec.mlp_bias),
+        second=modules.linear([second], [spec.hidden_size], size, spec.mlp_bias),
+        activation=spec.activation,
+        gated=spec.gated_mlp,
+    )
+
+
+def _norm(spec: DecoderSpec, modules: Modules, name: str | None) -> Norm | None:
+    return modules.norm(name, spec.norm, spec.hidden_size) if name else None

@@ -1,6 +1,7 @@
 """The table of rotary positions. It is fixed at load, so no token's angles depend on a later length."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,23 +21,63 @@ def longest_context(config: Any, trained: int) -> int:
     )
 
 
-def rope_table(config: Any, head_size: int, context: int) -> Tensor:
-    """For each position its cosines, then its sines."""
-    kind = config.rope_parameters.get("rope_type", "default")
-    if kind == "default":
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-        frequencies, scale = 1 / config.rope_parameters["rope_theta"] ** exponents, 1.0
-    elif kind in ROPE_INIT_FUNCTIONS:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=context)
-    else:
-        raise OctavoError(
-            ErrorCode.NOT_IMPLEMENTED,
-            f"config.json asks for the RoPE kind {kind!r}. "
-            f"Known are: default, {', '.join(ROPE_INIT_FUNCTIONS)}.",
+@dataclass(frozen=True)
+class Rope:
+    size: int
+    """How many of a head's first dimensions turn."""
+    theta: float
+    interleaved: bool = False
+    """Whether a pair is two neighbours. Otherwise it is dimensions i and i + size / 2."""
+    kind: str = "default"
+    """Any other kind takes its parameters from the config."""
+    layer_type: str | None = None
+    """Which of them, if the config has a set for each type of layer."""
+
+    @classmethod
+    def read(
+        cls, config: Any, head_size: int, layer_type: str | None = None, interleaved: bool = False
+    ) -> Self:
+        layer_type = layer_type if layer_type in config.rope_parameters else None
+        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+        kind = parameters.get("rope_type", "default")
+        if kind != "default" and kind not in ROPE_INIT_FUNCTIONS:
+            raise OctavoError(
+                ErrorCode.NOT_IMPLEMENTED,
+                f"config.json asks for the RoPE kind {kind!r}. "
+                f"Known are: default, {', '.join(ROPE_INIT_FUNCTIONS)}.",
+            )
+        # The proportional kind pairs all dimensions, and gives some a frequency of 0.
+        share = 1 if kind == "proportional" else parameters.get("partial_rotary_factor", 1)
+        size = int(head_size * share)
+        if size % 2 or not 0 < size <= head_size:
+            raise OctavoError.invalid(
+                f"config.json has RoPE turn {size} of a head's {head_size} dimensions, which is not a "
+                "number of pairs in it. Check head_dim and partial_rotary_factor."
+            )
+        return cls(size, parameters["rope_theta"], interleaved, kind, layer_type)
+
+    def order(self, head_size: int) -> Tensor:
+        """A head's dimensions as the backends pair them. Scores do not depend on the order."""
+        order = torch.arange(head_size)
+        if self.interleaved:
+            order[: self.size] = torch.arange(self.size).view(-1, 2).T.flatten()
+        return order
+
+    def frequencies(self, config: Any, context: int) -> tuple[Tensor, float]:
+        """And the factor on the cosines and sines."""
+        if self.kind == "default":
+            return 1 / self.theta ** (torch.arange(0, self.size, 2, dtype=torch.float32) / self.size), 1.0
+        frequencies, scale = ROPE_INIT_FUNCTIONS[self.kind](
+            config, seq_len=context, layer_type=self.layer_type
         )
-    angles = np.outer(np.arange(context, dtype=np.float32), frequencies.numpy())
-    table = np.empty((context, 2, len(frequencies)), np.float32)
-    # Through float64, because float32 cosines differ in the last bit from one library path to another.
-    table[:, 0] = np.cos(angles, dtype=np.float64) * scale
-    table[:, 1] = np.sin(angles, dtype=np.float64) * scale
-    return torch.from_numpy(table.reshape(context, -1))
+        return frequencies, scale
+
+    def table(self, config: Any, context: int) -> Tensor:
+        """For each position its cosines, then its sines."""
+        frequencies, scale = self.frequencies(config, context)
+        angles = np.outer(np.arange(context, dtype=np.float32), frequencies.numpy())
+        table = np.empty((context, 2, len(frequencies)), np.float32)
+        # Through float64, because float32 cosines differ in the last bit from one library path to another.
+        table[:, 0] = np.cos(angles, dtype=np.float64) * scale
+        table[:, 1] = np.sin(angles, dtype=np.float64) * scale
+        return torch.from_numpy(table.reshape(context, -1))

@@ -1,19 +1,10 @@
 """All that the one decoder needs to know about a family."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+from octavo.models.rope import Rope
 from octavo_backend import Activation, AttentionOptions
-from octavo_protocol import ErrorCode, OctavoError
-
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "relu": "relu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,23 +12,50 @@ class WeightNames:
     """Modules in the checkpoint, without `.weight`. A part whose name is None is not in the model."""
 
     embedding: str = "model.embed_tokens"
+    embedding_norm: str | None = None
     positions: str | None = None
-    """Learned positions. A model without them uses RoPE."""
-    final_norm: str = "model.norm"
+    """Learned positions."""
+    first_position: int = 0
+    """The row of position 0 in their table."""
+    final_norm: str | None = "model.norm"
     head: str = "lm_head"
 
     layer: str = "model.layers.{}"
     """The prefix of the names below."""
-    attention_norm: str = "input_layernorm"
+    attention_norm: str | None = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    """Three modules, or one that holds all queries, then all keys, then all values."""
+    qkv_by_group: bool = False
+    """Whether that one instead holds, for each KV head, its queries, its key and its value."""
     q_norm: str | None = None
+    """With `{}` in the name, each head has a module of its own."""
     k_norm: str | None = None
     attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
+    attention_out_norm: str | None = None
+    mlp_norm: str | None = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"
+    mlp_out_norm: str | None = None
     transposed: bool = False
     """Whether a layer's matrices are stored as inputs by outputs."""
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """RMS norm, or layer norm if `centered`."""
+
+    epsilon: float
+    centered: bool = False
+    weight: bool = True
+    bias: bool = False
+    weight_offset: float = 0.0
+    """Added to the stored weight."""
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    attention: AttentionOptions
+    rope: Rope | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,17 +66,27 @@ class DecoderSpec:
     heads: int
     kv_heads: int
     head_size: int
-    layers: tuple[AttentionOptions, ...]
+    layers: tuple[LayerSpec, ...]
     max_positions: int
-    norm_epsilon: float
+    norm: NormSpec
     activation: Activation
     tied_embeddings: bool
     gated_mlp: bool = True
-    layer_norm: bool = False
-    """With a mean and a bias. Otherwise RMS norm."""
+    parallel: bool = False
+    """The MLP reads a layer's input, not attention's result. Without a norm, it shares attention's."""
+    qk_norm: Literal["shared", "per_head", "whole"] = "shared"
+    """Each head with the same weights, each head with its own (and no bias), or all heads as one vector."""
+    qkv_limit: float | None = None
+    """Queries, keys and values are clamped to this, after any norm."""
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
+    head_bias: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    """Of what attention and the MLP add to the residual."""
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
     names: WeightNames = WeightNames()
 
     @property
@@ -68,13 +96,3 @@ class DecoderSpec:
         mlp = (3 if self.gated_mlp else 2) * self.mlp_size
         vocabulary = (1 if self.tied_embeddings else 2) * self.vocab_size
         return self.hidden_size * (len(self.layers) * (attention + mlp) + vocabulary)
-
-
-def activation(name: str) -> Activation:
-    """From transformers' name for it."""
-    if name not in _ACTIVATIONS:
-        raise OctavoError(
-            ErrorCode.NOT_IMPLEMENTED,
-            f"the activation {name!r} is not supported. These are: {', '.join(_ACTIVATIONS)}.",
-        )
-    return _ACTIVATIONS[name]

@@ -42,7 +42,8 @@ class WeightsDigest:
             raise OctavoError(ErrorCode.UNAVAILABLE, "the weights changed while they loaded. Start again.")
         config = {key: value for key, value in self._config.items() if key not in _SAYS_NOTHING_OF_KV}
         # Some kinds of RoPE depend on max_context. Position 1 shows every frequency.
-        rope = model.positions[1].tolist() if isinstance(model.positions, torch.Tensor) else None
+        tables = (layer.attention.rope for layer in model.layers)
+        rope = [table[1].tolist() for table in tables if table is not None]
         facts = [files or f"random {torch.__version__}", config, rope]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 

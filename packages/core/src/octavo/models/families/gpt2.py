@@ -1,6 +1,15 @@
+from dataclasses import replace
 from typing import Any
 
-from octavo.models.spec import DecoderSpec, WeightNames, activation
+from octavo.models.reading import (
+    activation,
+    biases,
+    decoder_spec,
+    head_size,
+    layer_norm,
+    require,
+)
+from octavo.models.spec import DecoderSpec, LayerSpec, WeightNames
 from octavo_backend import AttentionOptions
 
 _NAMES = WeightNames(
@@ -14,30 +23,30 @@ _NAMES = WeightNames(
     mlp_norm="ln_2",
     mlp_in=("mlp.c_fc",),
     mlp_out="mlp.c_proj",
-    transposed=True,
 )
 
 
 def gpt2(config: Any) -> DecoderSpec:
-    head_size = config.n_embd // config.n_head
-    scale = head_size**-0.5 if config.scale_attn_weights else 1.0
     divisors = [layer + 1 if config.scale_attn_by_inverse_layer_idx else 1 for layer in range(config.n_layer)]
-    return DecoderSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.n_embd,
+    return _spec(config, config.n_head, divisors, replace(_NAMES, transposed=True))
+
+
+def gpt_bigcode(config: Any) -> DecoderSpec:
+    kv_heads = 1 if config.multi_query else config.n_head
+    return _spec(config, kv_heads, [1] * config.n_layer, replace(_NAMES, qkv_by_group=True))
+
+
+def _spec(config: Any, kv_heads: int, divisors: list[int], names: WeightNames) -> DecoderSpec:
+    require(config, add_cross_attention=False)
+    scale = head_size(config) ** -0.5 if config.scale_attn_weights else 1.0
+    return decoder_spec(
+        config,
         mlp_size=config.n_inner or 4 * config.n_embd,
-        heads=config.n_head,
-        kv_heads=config.n_head,
-        head_size=head_size,
-        layers=tuple(AttentionOptions(scale / divisor) for divisor in divisors),
-        max_positions=config.n_positions,
-        norm_epsilon=config.layer_norm_epsilon,
+        kv_heads=kv_heads,
+        layers=tuple(LayerSpec(AttentionOptions(scale / divisor)) for divisor in divisors),
+        norm=layer_norm(config.layer_norm_epsilon),
         activation=activation(config.activation_function),
-        tied_embeddings=config.tie_word_embeddings,
         gated_mlp=False,
-        layer_norm=True,
-        qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
-        names=_NAMES,
+        **biases(True),
+        names=names,
     )

@@ -1,0 +1,104 @@
+"""What the families share in reading a transformers config."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from octavo.models.rope import Rope
+from octavo.models.spec import DecoderSpec, LayerSpec, NormSpec
+from octavo_backend import Activation, AttentionOptions
+from octavo_protocol import ErrorCode, OctavoError
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def decoder_spec(config: Any, **fields: Any) -> DecoderSpec:
+    """Reads each required field that is not given from where Llama's config has it."""
+    usual = {
+        "vocab_size": lambda: config.vocab_size,
+        "hidden_size": lambda: config.hidden_size,
+        "mlp_size": lambda: config.intermediate_size,
+        "heads": lambda: config.num_attention_heads,
+        "kv_heads": lambda: getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
+        "head_size": lambda: head_size(config),
+        "layers": lambda: rope_layers(config),
+        "max_positions": lambda: config.max_position_embeddings,
+        "norm": lambda: NormSpec(config.rms_norm_eps),
+        "activation": lambda: activation(config.hidden_act),
+        "tied_embeddings": lambda: config.tie_word_embeddings,
+    }
+    return DecoderSpec(**{name: read() for name, read in usual.items() if name not in fields}, **fields)
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or int(config.hidden_size // config.num_attention_heads)
+
+
+def rope_layers(
+    config: Any, window: int | None = None, *, interleaved: bool = False, **options: Any
+) -> tuple[LayerSpec, ...]:
+    """Layers with the config's RoPE. `options` are AttentionOptions.
+
+    `window` holds for the sliding layers among `layer_types`, or for all if the config has no such list.
+    """
+    size = head_size(config)
+    full = AttentionOptions(**{"scale": size**-0.5} | options)
+    kinds = {"full_attention": full, "sliding_attention": replace(full, window=window)}
+    types: Sequence[str] = getattr(config, "layer_types", None) or (
+        ["sliding_attention"] * config.num_hidden_layers
+    )
+    if unknown := set(types) - set(kinds):
+        raise unsupported("layer_types", unknown.pop(), list(kinds))
+    return tuple(LayerSpec(kinds[kind], Rope.read(config, size, kind, interleaved)) for kind in types)
+
+
+def plain_layers(config: Any, rope: Rope | None = None, **options: Any) -> tuple[LayerSpec, ...]:
+    """Layers that are all alike. `options` are AttentionOptions."""
+    attention = AttentionOptions(**{"scale": head_size(config) ** -0.5} | options)
+    return (LayerSpec(attention, rope),) * int(config.num_hidden_layers)
+
+
+def layer_norm(epsilon: float, *, bias: bool = True) -> NormSpec:
+    return NormSpec(epsilon, centered=True, bias=bias)
+
+
+def biases(present: bool) -> dict[str, bool]:
+    """The fields for a bias on every matrix of a layer."""
+    return dict.fromkeys(("qkv_bias", "attention_out_bias", "mlp_bias"), present)
+
+
+def alibi_slopes(heads: int, most_bias: float = 8) -> tuple[float, ...]:
+    """A geometric series. Heads beyond a power of 2 take the values halfway between its terms."""
+    whole = 1 << heads.bit_length() - 1
+    steps = [*range(1, whole + 1), *(head + 0.5 for head in range(heads - whole))]
+    return tuple(2 ** (-most_bias * step / whole) for step in steps)
+
+
+def activation(name: str) -> Activation:
+    """From transformers' name for it."""
+    if name not in _ACTIVATIONS:
+        raise unsupported("the activation", name, list(_ACTIVATIONS))
+    return _ACTIVATIONS[name]
+
+
+def require(config: Any, **values: Any) -> None:
+    """Refuses a config that sets one of these keys to anything else."""
+    for name, supported in values.items():
+        if (value := getattr(config, name, None)) not in (supported, None):
+            raise unsupported(name, value, [supported])
+
+
+def unsupported(name: str, value: Any, supported: Sequence[Any]) -> OctavoError:
+    return OctavoError(
+        ErrorCode.NOT_IMPLEMENTED,
+        f"config.json sets {name} to {value!r}, which is not supported. "
+        f"Use a model with {' or '.join(map(repr, supported))}.",
+    )

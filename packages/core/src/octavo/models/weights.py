@@ -1,0 +1,69 @@
+"""Reads a checkpoint's modules, and hands them to a backend."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from octavo.models.checkpoint import Tensors
+from octavo.models.spec import NormSpec
+from octavo_backend import Backend, Norm, Weight
+
+
+@dataclass(frozen=True)
+class Modules:
+    tensors: Tensors
+    backend: Backend
+    dtype: torch.dtype
+    prefix: str = ""
+    transposed: bool = False
+
+    def under(self, name: str, *, transposed: bool = False) -> Self:
+        return replace(self, prefix=f"{self.prefix}{name}.", transposed=transposed)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return self.tensors.read(self.prefix + name, *shape)
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
+        if self.transposed:
+            return self.read(f"{name}.weight", inputs, outputs).T
+        return self.read(f"{name}.weight", outputs, inputs)
+
+    def prepare(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        return self.backend.prepare_weight([matrix], bias, self.dtype)
+
+    def linear(
+        self,
+        names: Sequence[str],
+        outputs: Sequence[int],
+        inputs: int,
+        biased: bool = False,
+        order: Tensor | None = None,
+    ) -> Weight:
+        """One weight from a module for each of `outputs`, or from one module for them all.
+
+        `order` says which stored row each output is.
+        """
+        modules = list(zip(names, outputs if len(names) > 1 else [sum(outputs)], strict=True))
+        parts = [self.matrix(name, rows, inputs) for name, rows in modules]
+        bias = torch.cat([self.read(f"{name}.bias", rows) for name, rows in modules]) if biased else None
+        if order is not None:
+            return self.prepare(torch.cat(parts)[order], None if bias is None else bias[order])
+        return self.backend.prepare_weight(parts, bias, self.dtype)
+
+    def norm(self, name: str, spec: NormSpec, *shape: int, order: Tensor | None = None) -> Norm:
+        def read(part: str) -> Tensor:
+            if "{}" in name:
+                stored = torch.stack(
+                    [self.read(f"{name.format(i)}.{part}", shape[1]) for i in range(shape[0])]
+                )
+            else:
+                stored = self.read(f"{name}.{part}", *shape)
+            return (stored if order is None else stored[..., order]).to(self.backend.device, torch.float32)
+
+        weight = (
+            read("weight") + spec.weight_offset if spec.weight else torch.ones(shape).to(self.backend.device)
+        )
+        return Norm(weight, spec.epsilon, read("bias") if spec.bias else None, spec.centered)
