@@ -1,6 +1,7 @@
 """Model folders as they are found in the wild."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -65,6 +66,39 @@ def test_only_the_files_in_the_index_are_read(make_checkpoint, tmp_path):
     assert answer(tmp_path).logprobs == answer(whole).logprobs
 
 
+def as_pickle(folder, name="pytorch_model.bin", change=lambda weights: weights, **options):
+    torch.save(change(load_file(folder / "model.safetensors")), folder / name, **options)
+    (folder / "model.safetensors").unlink()
+    return folder / name
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-900])
+
+
+@pytest.mark.parametrize(
+    ("name", "zipped"), [("pytorch_model.bin", True), ("pytorch_model.bin", False), ("tuned.pt", True)]
+)
+def test_pickled_weights(folder, tiny_llama, name, zipped):
+    as_pickle(folder, name, _use_new_zipfile_serialization=zipped)
+    assert answer(folder).logprobs == answer(tiny_llama).logprobs
+
+
+def test_a_pickle_cannot_run_code(folder, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    as_pickle(folder, change=lambda weights: weights | {"trap": Trap()})
+    with pytest.raises(OctavoError, match="other than tensors"):
+        LLM(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def write_index(folder, file):
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"any": file}}))
+
+
 def test_either_eos_ends_the_answer_unless_ignored(folder):
     ids = answer(folder).token_ids
     late = next(token for token in ids if token != ids[0])
@@ -96,6 +130,12 @@ FAULTS = {
     "git lfs pull": lambda f: (f / "model.safetensors").write_text(
         "version https://git-lfs.github.com/spec/v1"
     ),
+    "bin is damaged or cut short": lambda f: cut(as_pickle(f)),
+    "pt is damaged": lambda f: cut(as_pickle(f, "model.pt", _use_new_zipfile_serialization=False)),
+    "state_dict": lambda f: as_pickle(f, change=lambda weights: {"model": weights}),
+    "has no weights": lambda f: (f / "model.safetensors").unlink(),
+    "second.safetensors .No such file": lambda f: write_index(f, "second.safetensors"),
+    "names files in its folder": lambda f: write_index(f, "../model/model.safetensors"),
     "no config.json": lambda f: (f / "config.json").unlink(),
     "cannot read": lambda f: (f / "config.json").write_text("{"),
     "'teapot'": lambda f: edit_json(f / "config.json", model_type="teapot"),

@@ -1,17 +1,22 @@
 """Tensors by name, one at a time, so that loading needs little more memory than the model."""
 
+import pickle
+import zipfile
 import zlib
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from octavo.models.folder import weight_files
 from octavo_protocol import ErrorCode, OctavoError
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+Reader = Callable[[str], Tensor]
 
 
 class Tensors(Protocol):
@@ -23,13 +28,17 @@ class Tensors(Protocol):
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._files: dict[str, Any] = {}
-        for name in weight_files(folder):
-            file = _open(folder / name)
-            self._files |= dict.fromkeys(file.keys(), file)
+        self._readers: dict[str, Reader] = {}
+        if not (files := weight_files(folder)):
+            raise OctavoError.invalid(
+                f"{folder} has no weights. It needs model.safetensors, pytorch_model.bin, "
+                "an index of either, or one .pt file."
+            )
+        for name in files:
+            self._readers |= dict.fromkeys(*_open(folder / name))
 
     def has(self, name: str) -> bool:
-        return self._stored_name(name) in self._files
+        return self._stored_name(name) in self._readers
 
     def read(self, name: str, *shape: int) -> Tensor:
         if not self.has(name):
@@ -38,7 +47,7 @@ class Checkpoint:
                 "Check that config.json belongs to these files."
             )
         stored = self._stored_name(name)
-        tensor: Tensor = self._files[stored].get_tensor(stored)
+        tensor = self._readers[stored](stored)
         if tensor.dtype not in _FLOATS:
             raise OctavoError(
                 ErrorCode.NOT_IMPLEMENTED,
@@ -53,7 +62,7 @@ class Checkpoint:
 
     def _stored_name(self, name: str) -> str:
         # A checkpoint of the bare decoder lacks the first part, such as "model.".
-        return name if name in self._files else name.partition(".")[2]
+        return name if name in self._readers else name.partition(".")[2]
 
 
 class RandomTensors:
@@ -70,16 +79,30 @@ class RandomTensors:
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-def _open(path: Path) -> Any:
-    if not path.is_file():
-        raise OctavoError.invalid(
-            f"{path} is missing. Octavo reads safetensors; download or convert the weights."
-        )
+def _open(path: Path) -> tuple[Iterable[str], Reader]:
+    """The names in a file, and the way to their tensors."""
     try:
-        # Not mapped, since mapped pages would count as this process's memory beside the packed copy.
-        return safe_open(path, "pt", backend="pread")
-    except (SafetensorError, OSError) as error:
         with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
-                raise OctavoError.invalid(f"{path} is a Git LFS pointer. Run `git lfs pull`.") from None
-        raise OctavoError.invalid(f"{path} is damaged or cut short ({error}). Download it again.") from None
+            start = file.read(23)
+    except OSError as error:
+        raise OctavoError.invalid(f"cannot read {path} ({error.strerror}). Download it again.") from None
+    if start == b"version https://git-lfs":
+        raise OctavoError.invalid(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
+    try:
+        if path.suffix == ".safetensors":
+            # Not mapped, since mapped pages would count as this process's memory beside the packed copy.
+            opened = safe_open(path, "pt", backend="pread")
+            return opened.keys(), opened.get_tensor
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise OctavoError.invalid(
+            f"{path} is damaged, or holds objects other than tensors, which could run code. "
+            "Download it again, or use safetensors."
+        ) from None
+    except Exception as error:  # torch.load raises many kinds.
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        raise OctavoError.invalid(f"{path} is damaged or cut short ({reason}). Download it again.") from None
+    named = state.items() if isinstance(state, dict) else ()
+    if not (tensors := {name: value.detach() for name, value in named if isinstance(value, Tensor)}):
+        raise OctavoError.invalid(f"{path} is not a dict of tensors by name. Save the model's state_dict().")
+    return tensors, tensors.__getitem__

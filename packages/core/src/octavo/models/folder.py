@@ -1,5 +1,6 @@
 """From a hub name or a path to a local folder that holds the model."""
 
+import glob
 import json
 import logging
 from pathlib import Path
@@ -7,9 +8,19 @@ from typing import Any
 
 from octavo_protocol import ErrorCode, OctavoError
 
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+_INDEX = ".index.json"
+_WEIGHTS = (  # The first that is there counts.
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+    "model.pt",
+)
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "chat_template.*", "additional_chat_templates/*.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
+]
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +40,23 @@ def find_model(name: str, revision: str | None = None, *, weights: bool = True) 
 
 
 def weight_files(folder: Path) -> list[str]:
-    """If there is an index, only the files in it count."""
-    if not (folder / WEIGHTS_INDEX).exists():
-        return [WEIGHTS]
-    files = read_json(folder / WEIGHTS_INDEX).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-        raise OctavoError.invalid(f"{folder / WEIGHTS_INDEX} has no valid weight_map. Download it again.")
+    """Empty if there are none. If there is an index, only the files in it count."""
+    first = next((name for name in _WEIGHTS if (folder / name).exists()), None)
+    if first is None:
+        others = [path.name for path in folder.glob("*.pt")]
+        return others if len(others) == 1 else []
+    if not first.endswith(_INDEX):
+        return [first]
+    files = read_json(folder / first).get("weight_map")
+    if not isinstance(files, dict) or not files or not all(map(_is_inside, files.values())):
+        raise OctavoError.invalid(
+            f"{folder / first} has no weight_map that names files in its folder. Download it again."
+        )
     return sorted(set(files.values()))
+
+
+def _is_inside(name: object) -> bool:
+    return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
@@ -46,11 +67,9 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
         return folder
     try:
         log.info("Downloading %s", name)
-        folder = Path(
-            snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"])
-        )
-        if weights:
-            snapshot_download(name, revision=folder.name, allow_patterns=weight_files(folder))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+        if weights and (folder / "config.json").exists():
+            _download_weights(name, folder)
     except errors.GatedRepoError:
         raise OctavoError.invalid(
             f"{name} is gated. Accept its terms at huggingface.co/{name}, then run `hf auth login`."
@@ -72,16 +91,28 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
     return folder
 
 
+def _download_weights(name: str, folder: Path) -> None:
+    from huggingface_hub import snapshot_download
+
+    def fetch(*files: str) -> None:
+        # The folder is named for its commit. With config.json, no request matches nothing and warns.
+        snapshot_download(
+            name, revision=folder.name, allow_patterns=["config.json", *map(glob.escape, files)]
+        )
+
+    for first in _WEIGHTS:
+        fetch(first)
+        if (folder / first).exists():
+            fetch(*weight_files(folder))
+            break
+
+
 def _cached(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import errors, snapshot_download
 
     try:
         folder = snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=_SMALL_FILES,
-            ignore_patterns=["*/*"],
-            local_files_only=True,
+            name, revision=revision, allow_patterns=_SMALL_FILES, local_files_only=True
         )
     except (OSError, errors.HFValidationError):
         return None
@@ -89,7 +120,8 @@ def _cached(name: str, revision: str | None) -> Path | None:
 
 
 def _has_weights(folder: Path) -> bool:
-    return all((folder / file).exists() for file in weight_files(folder))
+    files = weight_files(folder)
+    return bool(files) and all((folder / file).exists() for file in files)
 
 
 def read_json(path: Path) -> dict[str, Any]:

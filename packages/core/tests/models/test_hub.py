@@ -1,0 +1,138 @@
+"""Downloads, by the real client in real processes, from a small hub on this host."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+SMALL = {"config.json": b"{}", "tokenizer_config.json": b"{ }", "tokenizer.json": b"{  }"}
+UNWANTED = {"README.md": b"a", "trainer_state.json": b"b", "onnx/config.json": b"c", "optimizer.pt": b"d"}
+BINS = {
+    "pytorch_model.bin.index.json": json.dumps({"weight_map": {"a": "one.bin", "b": "two[2].bin"}}).encode(),
+    "one.bin": b"one",
+    "two[2].bin": b"two",
+}
+SAFE = {"model.safetensors": bytes(range(256)) * 4096}
+COMMITS = {"a" * 40: SMALL | UNWANTED | BINS | SAFE, "b" * 40: SMALL | UNWANTED | BINS}
+BRANCHES = {"main": "a" * 40, "old": "b" * 40}
+FIND = """
+import sys
+from octavo.models.folder import find_model
+from octavo import OctavoError
+for model in sys.argv[1:]:
+    name, _, revision = model.partition("@")
+    try:
+        print(find_model(name, revision or None))
+    except OctavoError as error:
+        print(error.message)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
+        _, _, repo, action, revision, file = [*path.split("/", 5), "", "", ""][:6]
+        commit = BRANCHES.get(revision or "main", revision)
+        if repo not in ("model", "gated"):
+            self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif commit not in COMMITS:
+            self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        elif action == "tree":
+            files = COMMITS[commit].items()
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)} for name, data in files
+            ]
+            self.reply(200, {}, json.dumps(tree).encode())
+        elif action != "resolve":
+            siblings = [{"rfilename": name} for name in COMMITS[commit]]
+            self.reply(
+                200, {}, json.dumps({"id": f"us/{repo}", "sha": commit, "siblings": siblings}).encode()
+            )
+        elif repo == "gated":
+            self.reply(401, {"X-Error-Code": "GatedRepo"})
+        else:
+            data = COMMITS[commit][file]
+            self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{digest(data)}"'}, data)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for header in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2])
+            time.sleep(len(body) / 2e6)  # So that a second process finds the weights half written.
+            self.wfile.write(body[len(body) // 2 :])
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def start(hub, tmp_path):
+    def start(*models, **variables):
+        clean = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        ours = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+            "no_proxy": "*",
+        }
+        command = [sys.executable, "-c", FIND, *models]
+        return subprocess.Popen(command, env=clean | ours | variables, stdout=subprocess.PIPE, text=True)
+
+    return start
+
+
+def lines(process):
+    return process.communicate(timeout=120)[0].splitlines()
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_two_at_once_fetch_what_is_needed_and_then_need_no_hub(hub, start):
+    first, second = map(lines, [start("us/model", "us/model@old") for _ in range(2)])
+    assert first == second
+    assert [contents(folder) for folder in first] == [SMALL | SAFE, SMALL | BINS]
+    hub.requests.clear()
+    assert lines(start("us/model", "us/model@old")) == first
+    *offline, missing = lines(start("us/model", "us/model@old", "us/other", HF_HUB_OFFLINE="1"))
+    assert offline == first
+    assert "not in the local cache" in missing
+    assert not hub.requests
+
+
+def test_each_fault_gets_one_line(start):
+    faults = {
+        "us/gated": "is gated",
+        "us/mispelt": "Check its spelling",
+        "us/model@new": "no revision 'new'",
+        "no such name": "neither a folder nor",
+    }
+    for line, expected in zip(lines(start(*faults)), faults.values(), strict=True):
+        assert expected in line
