@@ -44,6 +44,15 @@ struct AttentionOptions {
     const float* slopes;
 };
 
+constexpr int MOST_EXPERTS = 1024;
+
+// As in routing.py. `bias` may be null.
+struct Routing {
+    int32_t top_k, normalize, sigmoid, groups, top_groups, group_score;
+    float scale;
+    const float* bias;
+};
+
 struct SamplingRule {
     uint64_t key;
     float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
@@ -81,6 +90,11 @@ EXPORT void octavo_linear(Program*, const View* x, const Packed*, const View* st
 // Two matmuls of one dtype, with a gated activation between them whose width is a whole number of panels.
 EXPORT void octavo_gated_mlp(Program*, const View* x, const Packed* first, const Packed* second, Activation,
                              const View* staging, const View* inner, const View* out);
+// A gated MLP for each column of `logits`, all of one shape. `staging`, `inner` and `results` are padded like those
+// above, and have top_k rows for each of `most_rows`.
+EXPORT void octavo_moe(Program*, int most_rows, const View* x, const View* logits, const Routing*, const Packed* firsts,
+                       const Packed* seconds, Activation, const View* staging, const View* inner, const View* results,
+                       const View* out);
 
 // With a residual, x is first added to it, and the sum is what is normalized.
 // `head_stride` leads from one head's weight and bias to the next's: 0 if they share them.

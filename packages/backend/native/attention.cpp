@@ -120,7 +120,8 @@ template <class F> struct Attention {
     }
 
     // Applies the soft cap and ALiBi to one query's scores [from, to), which count in powers of 2.
-    __attribute__((noinline)) void bend(const Task& task, int query, int origin, float* scores, int from, int to) const {
+    __attribute__((noinline)) void bend(const Task& task, int query, int origin, float* scores, int from,
+                                        int to) const {
         float slope = slopes.empty() ? 0 : slopes[task.kv_head * group + (task.first + query) % group] * LOG2_E;
         int position = end_of(task, query) - 1 - origin;
         for (int i = from; i < to; i += LANES) {

@@ -1,4 +1,6 @@
 // Packed weights: packing, looking up rows, and the matmul.
+#include "linear.h"
+
 #include "activation.h"
 #include "product.h"
 #include "program.h"
@@ -108,6 +110,19 @@ void octavo_gated_mlp(Program* program, const View* x, const Packed* first, cons
         stage<F>(*program, *x, *staging);
         Matmul<F, true>{*first, *staging, *inner, program->threads, kind}.add_to(*program);
         Matmul<F, false>{*second, *inner, *out, program->threads}.add_to(*program);
+    });
+}
+
+int matmul_items(const Packed& weight, bool gated) {
+    return gated ? Matmul<Float32, true>{weight, {}, {}, 1}.groups_per_run
+                 : Matmul<Float32, false>{weight, {}, {}, 1}.groups_per_run;
+}
+
+void matmul_item(const Packed& weight, bool gated, Activation kind, View words, View out, int item, int rows) {
+    with_format(weight.dtype, [&](auto format) {
+        using F = decltype(format);
+        if (gated) Matmul<F, true>{weight, words, out, 1, kind}.work(item, rows);
+        else Matmul<F, false>{weight, words, out, 1}.work(item, rows);
     });
 }
 

@@ -1,16 +1,19 @@
 """What a device must do to run a model. The base classes do all of it in plain torch."""
 
-from octavo_backend.backend import Activation, Backend, Norm, Weight
+from octavo_backend.backend import Activation, Backend, Experts, Norm, Weight
 from octavo_backend.cache import AttentionOptions, PagedCache, Spans
+from octavo_backend.routing import Routing
 from octavo_backend.sampling import Readout, Sample, Sampler, SamplingRule
 
 __all__ = [
     "Activation",
     "AttentionOptions",
     "Backend",
+    "Experts",
     "Norm",
     "PagedCache",
     "Readout",
+    "Routing",
     "Sample",
     "Sampler",
     "SamplingRule",

@@ -1,6 +1,6 @@
 """The device interface, and its reference implementation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal
@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from octavo_backend import host
 from octavo_backend.cache import PagedCache
+from octavo_backend.routing import Routing
 from octavo_backend.sampling import Sampler
 from octavo_protocol import KVLayout
 
@@ -34,6 +35,14 @@ class Weight:
     bias: Tensor | None
     outputs: int
     inputs: int
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated MLPs of one shape, without biases."""
+
+    firsts: Sequence[Weight]
+    seconds: Sequence[Weight]
 
 
 @dataclass(frozen=True)
@@ -120,6 +129,14 @@ class Backend:
         data = torch.cat([part.to(self.device, dtype) for part in parts])
         return Weight(data, None if bias is None else bias.to(self.device, dtype), *data.shape)
 
+    def prepare_experts(self, matrices: Iterable[Sequence[Tensor]], dtype: torch.dtype) -> Experts:
+        """From each expert's gate, up and down matrices, which may be read as they are asked for."""
+        firsts, seconds = [], []
+        for gate, up, down in matrices:
+            firsts.append(self.prepare_weight([gate, up], None, dtype))
+            seconds.append(self.prepare_weight([down], None, dtype))
+        return Experts(firsts, seconds)
+
     def put(self, values: NDArray[np.int32], out: Tensor) -> None:
         """Sends host values to the start of `out`. Never part of a captured step."""
         out[: len(values)] = torch.from_numpy(values)
@@ -164,6 +181,24 @@ class Backend:
     def gated_mlp(self, x: Tensor, first: Weight, second: Weight, kind: Activation) -> Tensor:
         """One op, so that a device can keep the widest activations out of memory."""
         return self.linear(self.gated_act(self.linear(x, first), kind), second)
+
+    def moe(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        routing: Routing,
+        bias: Tensor | None,
+        kind: Activation,
+    ) -> Tensor:
+        """The weighted sum of each token's experts, chosen by the router's `logits` and float32 `bias`."""
+        chosen, shares = routing.choose(logits, bias)
+        out = torch.zeros_like(x)
+        for expert in chosen.unique().tolist():
+            tokens, ranks = torch.where(chosen == expert)
+            result = self.gated_mlp(x[tokens], experts.firsts[expert], experts.seconds[expert], kind)
+            out[tokens] += result * shares[tokens, ranks, None]
+        return out
 
     # Ops in place
 

@@ -62,6 +62,16 @@ static void matmuls(Dtype dtype, const std::string& tag) {
     print("embed" + tag, x, 3);
 }
 
+static void experts(Dtype dtype, const std::string& tag) {
+    Packed firsts[6], seconds[6];
+    for (int i = 0; i < 6; i++) firsts[i] = random_weight(64, 37, dtype), seconds[i] = random_weight(37, 32, dtype);
+    View x = random_rows(9, 1, 37), logits = random_rows(9, 1, 6), out = random_rows(9, 1, 37);
+    View staging = random_rows(18, 1, 37), inner = random_rows(18, 1, 32), results = random_rows(18, 1, 37);
+    Routing routing{2, 1, dtype == BFLOAT16, 3, 2, 2, 1.5f, nullptr};
+    run(9, octavo_moe, 9, &x, &logits, &routing, firsts, seconds, SILU, &staging, &inner, &results, &out);
+    print("experts" + tag, out, 9);
+}
+
 static void attention(Dtype dtype, const std::string& tag, AttentionOptions options) {
     constexpr int TOKENS = 300, SIZE = 24;
     int32_t table[19], row = 0;
@@ -124,6 +134,7 @@ static void sampling() {
 int main() {
     for (Dtype dtype : {FLOAT32, BFLOAT16, FLOAT16}) {
         matmuls(dtype, std::to_string(dtype));
+        experts(dtype, std::to_string(dtype));
         attention(dtype, std::to_string(dtype), {0.5f, 0, 280, nullptr});
     }
     float slopes[] = {0.5f, 0.1f, 0.01f};

@@ -8,17 +8,20 @@ from octavo.models.reading import (
     plain_layers,
     require,
     rope_layers,
+    with_experts,
 )
 from octavo.models.rope import Rope
-from octavo.models.spec import DecoderSpec, LayerSpec, NormSpec, WeightNames
-from octavo_backend import AttentionOptions
+from octavo.models.spec import DecoderSpec, ExpertsSpec, LayerSpec, NormSpec, WeightNames
+from octavo_backend import AttentionOptions, Routing
 
 __all__ = [
     "AttentionOptions",
     "DecoderSpec",
+    "ExpertsSpec",
     "LayerSpec",
     "NormSpec",
     "Rope",
+    "Routing",
     "WeightNames",
     "activation",
     "alibi_slopes",
@@ -27,4 +30,5 @@ __all__ = [
     "plain_layers",
     "require",
     "rope_layers",
+    "with_experts",
 ]

@@ -27,6 +27,13 @@ MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attenti
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 21, "layer_types": MIXED}
 GEMMA_3 = {**GEMMA, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+DBRX = {
+    "d_model": 48,
+    "attn_config": {"kv_n_heads": 2, "clip_qkv": 1.5, "rope_theta": 500.0},
+    "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 6, "moe_top_k": 2},
+    **rope("default"),
+}
 LONGROPE = {
     "original_max_position_embeddings": 100,
     "pad_token_id": 0,
@@ -68,6 +75,11 @@ CASES = {
     "opt": ("opt", {"ffn_dim": 80}),
     "falcon-7b": ("falcon", {"num_key_value_heads": 1}),
     "falcon-40b": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 37}),
+    "qwen2-moe": ("qwen2_moe", {**EXPERTS, **SLIDING, "shared_expert_intermediate_size": 40}),
+    "qwen3-moe": ("qwen3_moe", {**EXPERTS, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "olmoe": ("olmoe", {**EXPERTS, "clip_qkv": 1.5}),
+    "dbrx": ("dbrx", DBRX),
     "bloom": ("bloom", {}),
     "mpt": ("mpt", {"attn_config": {"clip_qkv": 1.5, "softmax_scale": 0.3}}),
 }
@@ -163,6 +175,7 @@ def test_alibi_slopes_for_another_bias(heads):
         ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),
         ("mpt", {"attn_config": {"qk_ln": True}}, "qk_ln"),
         ("gemma", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("mixtral", {"num_local_experts": 2, "num_experts_per_tok": 3}, "2 experts"),
         ("llama", {"hidden_act": "mish"}, "mish"),
     ],
 )

@@ -1,20 +1,21 @@
 """The ops of the `cpu` backend, as calls into the kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from octavo_backend.backend import Activation, Backend, Norm, Weight
+from octavo_backend.backend import Activation, Backend, Experts, Norm, Weight
 from octavo_backend.cpu import library
 from octavo_backend.cpu.cache import CpuCache
-from octavo_backend.cpu.library import ACTIVATIONS, DTYPES, PANEL, Packed, address, view
+from octavo_backend.cpu.library import ACTIVATIONS, DTYPES, MOST_EXPERTS, PANEL, Packed, Router, address, view
 from octavo_backend.cpu.memory import Arena
 from octavo_backend.cpu.runtime import Runtime
 from octavo_backend.cpu.sampler import CpuSampler
-from octavo_protocol import KVLayout
+from octavo_backend.routing import Routing
+from octavo_protocol import ErrorCode, KVLayout, OctavoError
 
 KERNEL_VERSION = 1
 """Raise it with any change to the kernels that changes a bit."""
@@ -77,6 +78,16 @@ class CpuBackend(Backend):
             first += len(part)
         return weight
 
+    def prepare_experts(self, matrices: Iterable[Sequence[Tensor]], dtype: torch.dtype) -> Experts:
+        experts = super().prepare_experts(map(_in_whole_panels, matrices), dtype)
+        if len(experts.firsts) > MOST_EXPERTS:
+            raise OctavoError(
+                ErrorCode.NOT_IMPLEMENTED,
+                f"the cpu backend takes up to {MOST_EXPERTS} experts a layer, not {len(experts.firsts)}. "
+                "Use --device reference.",
+            )
+        return experts
+
     # These two use numpy: a step leaves the caches cold, and torch's dispatch then costs far more.
     def put(self, values: NDArray[np.int32], out: Tensor) -> None:
         out.numpy()[: len(values)] = values
@@ -112,6 +123,31 @@ class CpuBackend(Backend):
         )
         how = (_packed(first), _packed(second), ACTIVATIONS[kind])
         self._runtime.launch(self._native.octavo_gated_mlp, len(x), view(x), *how, *map(view, buffers))
+        return buffers[-1]
+
+    def moe(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        routing: Routing,
+        bias: Tensor | None,
+        kind: Activation,
+    ) -> Tensor:
+        count, second = len(experts.firsts), experts.seconds[0]
+        if not routing.fits(count) or logits.shape != (len(x), count) or x.shape[1] != second.outputs:
+            raise ValueError(
+                f"{routing} and these tensors do not fit {count} experts of {second.outputs} inputs"
+            )
+        router = Router(**vars(routing), bias=address(bias, torch.float32))
+        weights = [(Packed * count)(*map(_packed, side)) for side in (experts.firsts, experts.seconds)]
+        widths = (second.outputs, second.inputs, second.outputs)
+        buffers = [
+            *(self._padded(len(x) * routing.top_k, width) for width in widths),
+            self._runtime.empty(*x.shape),
+        ]
+        arguments = (len(x), view(x), view(logits), router, *weights, ACTIVATIONS[kind], *map(view, buffers))
+        self._runtime.launch(self._native.octavo_moe, len(x), *arguments)
         return buffers[-1]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -171,6 +207,15 @@ class CpuBackend(Backend):
             self._native.octavo_activate, len(x), view(x), factor, ACTIVATIONS[kind], view(out)
         )
         return out
+
+
+def _in_whole_panels(matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Widens an expert with zeros, as the fused MLP needs."""
+    gate, up, down = matrices
+    if not (extra := -len(gate) % PANEL):
+        return matrices
+    pad = torch.nn.functional.pad
+    return pad(gate, (0, 0, 0, extra)), pad(up, (0, 0, 0, extra)), pad(down, (0, extra))
 
 
 def _packed(weight: Weight) -> Packed:

@@ -15,6 +15,7 @@ from octavo_protocol import OctavoError
 VARIABLE = "OCTAVO_CPU_ISA"
 INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "neon", "generic")
 PANEL = 16
+MOST_EXPERTS = 1024
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3}
 
@@ -37,6 +38,14 @@ class LayerCache(ctypes.Structure):
 
 class Attention(ctypes.Structure):
     _fields_ = _fields((c_float, "scale soft_cap"), (c_int32, "window"), (ctypes.POINTER(c_float), "slopes"))
+
+
+class Router(ctypes.Structure):
+    _fields_ = _fields(
+        (c_int32, "top_k normalize sigmoid groups top_groups group_score"),
+        (c_float, "scale"),
+        (c_void_p, "bias"),
+    )
 
 
 class Rule(ctypes.Structure):
@@ -69,6 +78,18 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "embed": (None, c_void_p, c_void_p, _PACKED, _VIEW),
     "linear": (None, c_void_p, _VIEW, _PACKED, _VIEW, _VIEW),
     "gated_mlp": (None, c_void_p, _VIEW, _PACKED, _PACKED, c_int32, _VIEW, _VIEW, _VIEW),
+    "moe": (
+        None,
+        c_void_p,
+        c_int32,
+        _VIEW,
+        _VIEW,
+        ctypes.POINTER(Router),
+        _PACKED,
+        _PACKED,
+        c_int32,
+        *[_VIEW] * 4,
+    ),
     "norm": (None, c_void_p, _VIEW, _VIEW, c_void_p, c_void_p, c_int32, c_float, c_int32, _VIEW),
     "rope": (None, c_void_p, _VIEW, c_void_p, c_void_p, c_int32),
     "activate": (None, c_void_p, _VIEW, _VIEW, c_int32, _VIEW),

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from octavo.models.parts import Attention, Mlp
+from octavo.models.attention import Attention
+from octavo.models.mlp import Mixture, Mlp
 from octavo.models.spec import DecoderSpec
 from octavo_backend import Backend, Norm, PagedCache, Weight
 
@@ -15,7 +16,7 @@ class Layer:
     attention: Attention
     attention_out_norm: Norm | None
     mlp_norm: Norm | None
-    mlp: Mlp
+    mlp: Mlp | Mixture
     mlp_out_norm: Norm | None
 
 

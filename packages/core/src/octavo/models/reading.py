@@ -1,11 +1,11 @@
 """What the families share in reading a transformers config."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
 from octavo.models.rope import Rope
-from octavo.models.spec import DecoderSpec, LayerSpec, NormSpec
+from octavo.models.spec import DecoderSpec, ExpertsSpec, LayerSpec, NormSpec
 from octavo_backend import Activation, AttentionOptions
 from octavo_protocol import ErrorCode, OctavoError
 
@@ -64,6 +64,16 @@ def plain_layers(config: Any, rope: Rope | None = None, **options: Any) -> tuple
     """Layers that are all alike. `options` are AttentionOptions."""
     attention = AttentionOptions(**{"scale": head_size(config) ** -0.5} | options)
     return (LayerSpec(attention, rope),) * int(config.num_hidden_layers)
+
+
+def with_experts(spec: DecoderSpec, experts: ExpertsSpec, dense: Container[int] = ()) -> DecoderSpec:
+    """Puts experts in every layer but the `dense` ones."""
+    layers = [layer if i in dense else replace(layer, experts=experts) for i, layer in enumerate(spec.layers)]
+    if any(layer.experts for layer in layers) and not experts.routing.fits(experts.count):
+        raise OctavoError.invalid(
+            f"config.json has {experts.count} experts, which do not fit its {experts.routing}. Correct it."
+        )
+    return replace(spec, layers=tuple(layers))
 
 
 def layer_norm(epsilon: float, *, bias: bool = True) -> NormSpec:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from octavo.models.rope import Rope
-from octavo_backend import Activation, AttentionOptions
+from octavo_backend import Activation, AttentionOptions, Routing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +52,33 @@ class NormSpec:
     """Added to the stored weight."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """Gated MLPs in the place of a layer's one. Names are under the layer's prefix."""
+
+    count: int
+    size: int
+    routing: Routing
+    shared_size: int = 0
+    """Of an expert that every token takes."""
+
+    router: str = "mlp.gate"
+    router_bias: str | None = None
+    """A tensor that is added to the scores for the choice alone."""
+    expert: str = "mlp.experts.{}"
+    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    stacked: bool = False
+    """Whether `matrices` are tensors that each hold `size` rows for every expert."""
+    shared: str = "mlp.shared_expert"
+    shared_gate: str | None = None
+    """One output, whose sigmoid weighs the shared expert."""
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     attention: AttentionOptions
     rope: Rope | None = None
+    experts: ExpertsSpec | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +116,8 @@ class DecoderSpec:
     def parameters(self) -> int:
         """Of the matrices, which is nearly all."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        mlp = (3 if self.gated_mlp else 2) * self.mlp_size
+        mixtures = [layer.experts for layer in self.layers]
+        widths = [one.count * one.size + one.shared_size if one else self.mlp_size for one in mixtures]
+        mlps = (3 if self.gated_mlp else 2) * sum(widths)
         vocabulary = (1 if self.tied_embeddings else 2) * self.vocab_size
-        return self.hidden_size * (len(self.layers) * (attention + mlp) + vocabulary)
+        return self.hidden_size * (len(self.layers) * attention + mlps + vocabulary)

@@ -6,8 +6,10 @@ from typing import Any
 from octavo.models.reading import (
     decoder_spec,
     rope_layers,
+    with_experts,
 )
-from octavo.models.spec import DecoderSpec
+from octavo.models.spec import DecoderSpec, ExpertsSpec
+from octavo_backend import Routing
 
 
 def llama(config: Any) -> DecoderSpec:
@@ -27,3 +29,15 @@ def granite(config: Any) -> DecoderSpec:
         residual_scale=config.residual_multiplier,
         logit_scale=1 / config.logits_scaling,
     )
+
+
+def mixtral(config: Any) -> DecoderSpec:
+    experts = ExpertsSpec(
+        count=config.num_local_experts,
+        size=config.intermediate_size,
+        routing=Routing(config.num_experts_per_tok, normalize=True),
+        router="block_sparse_moe.gate",
+        expert="block_sparse_moe.experts.{}",
+        matrices=("w1", "w3", "w2"),
+    )
+    return with_experts(mistral(config), experts)

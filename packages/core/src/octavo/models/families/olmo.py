@@ -1,7 +1,9 @@
+from dataclasses import replace
 from typing import Any
 
-from octavo.models.reading import decoder_spec
-from octavo.models.spec import DecoderSpec, NormSpec, WeightNames
+from octavo.models.reading import decoder_spec, with_experts
+from octavo.models.spec import DecoderSpec, ExpertsSpec, NormSpec, WeightNames
+from octavo_backend import Routing
 
 
 def olmo(config: Any) -> DecoderSpec:
@@ -29,3 +31,10 @@ def olmo2(config: Any) -> DecoderSpec:
             mlp_out_norm="post_feedforward_layernorm",
         ),
     )
+
+
+def olmoe(config: Any) -> DecoderSpec:
+    names = WeightNames(q_norm="self_attn.q_norm", k_norm="self_attn.k_norm")
+    routing = Routing(config.num_experts_per_tok, normalize=config.norm_topk_prob)
+    experts = ExpertsSpec(count=config.num_experts, size=config.intermediate_size, routing=routing)
+    return with_experts(replace(olmo2(config), qkv_limit=config.clip_qkv, names=names), experts)

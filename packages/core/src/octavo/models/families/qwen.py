@@ -4,8 +4,10 @@ from typing import Any
 from octavo.models.reading import (
     decoder_spec,
     rope_layers,
+    with_experts,
 )
-from octavo.models.spec import DecoderSpec, WeightNames
+from octavo.models.spec import DecoderSpec, ExpertsSpec, WeightNames
+from octavo_backend import Routing
 
 
 def qwen2(config: Any) -> DecoderSpec:
@@ -19,3 +21,26 @@ def qwen3(config: Any) -> DecoderSpec:
         attention_out_bias=config.attention_bias,
         names=WeightNames(q_norm="self_attn.q_norm", k_norm="self_attn.k_norm"),
     )
+
+
+def qwen2_moe(config: Any) -> DecoderSpec:
+    spec = replace(qwen2(config), qkv_bias=config.qkv_bias)
+    return _sparse(config, spec, config.shared_expert_intermediate_size)
+
+
+def qwen3_moe(config: Any) -> DecoderSpec:
+    return _sparse(config, qwen3(config), 0)
+
+
+def _sparse(config: Any, spec: DecoderSpec, shared_size: int) -> DecoderSpec:
+    experts = ExpertsSpec(
+        count=config.num_experts,
+        size=config.moe_intermediate_size,
+        routing=Routing(config.num_experts_per_tok, normalize=config.norm_topk_prob),
+        shared_size=shared_size,
+        shared_gate="mlp.shared_expert_gate" if shared_size else None,
+    )
+    between = [
+        i for i in range(len(spec.layers)) if (i + 1) % config.decoder_sparse_step or not experts.count
+    ]
+    return with_experts(spec, experts, dense=[*between, *config.mlp_only_layers])

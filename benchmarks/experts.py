@@ -1,0 +1,102 @@
+"""One user's decode on a model with experts, as a share of this machine's read bandwidth.
+
+The model has random weights and the layers of a real one, but fewer of them, with the vocabulary cut in proportion.
+Needs a C compiler with OpenMP, for the yardstick.
+"""
+
+import argparse
+import ctypes
+import json
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from octavo import LLM, SamplingParams
+
+SHAPES = {  # Layers, vocabulary, hidden size, heads, KV heads, experts, their size, and how many a token takes.
+    "Qwen3-30B-A3B": (48, 151936, 2048, 32, 4, 128, 768, 8),
+    "OLMoE-1B-7B": (16, 50304, 2048, 16, 16, 64, 1024, 8),
+}
+HEAD_SIZE = 128
+READER = """
+#include <omp.h>
+typedef long Line __attribute__((vector_size(64), aligned(8)));
+long read_all(const Line* lines, long count, int streams) {
+    long result = 0;
+#pragma omp parallel reduction(^ : result)
+    {
+        long length = count / omp_get_num_threads() / streams - 61;
+        const Line* own = lines + length * streams * omp_get_thread_num();
+        Line seen = {0};
+        for (long i = 0; i < length; i++)
+            for (int s = 0; s < streams; s++) seen ^= own[s * length + i];
+        for (int i = 0; i < 8; i++) result ^= seen[i];
+    }
+    return result;
+}
+"""
+
+
+def bandwidth_meter(folder):
+    """Returns a function that gives the best bytes a second over several numbers of streams a thread."""
+    flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", "-x", "c", "-"]
+    subprocess.run(["cc", *flags, "-o", folder / "reader.so"], input=READER, text=True, check=True)
+    read_all, data = ctypes.CDLL(folder / "reader.so").read_all, np.ones(768 << 20, np.uint8)
+
+    def once(streams):
+        start = time.perf_counter()
+        read_all(ctypes.c_void_p(data.ctypes.data), ctypes.c_long(len(data) // 64), streams)
+        return len(data) / (time.perf_counter() - start)
+
+    return lambda: max(map(once, [1, 2, 4, 8] * 2))
+
+
+def write_config(folder, shape, layers):
+    """Returns the bytes that a token reads: of bfloat16 weights, and of float32 routers."""
+    all_layers, vocabulary, hidden, heads, kv_heads, experts, size, top_k = shape
+    vocabulary = vocabulary * layers // all_layers
+    config = {
+        "model_type": "qwen3_moe",
+        "dtype": "bfloat16",
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": HEAD_SIZE,
+        "num_experts": experts,
+        "moe_intermediate_size": size,
+        "num_experts_per_tok": top_k,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    rows = 2 * (heads + kv_heads) * HEAD_SIZE + 3 * size * top_k + 2 * experts
+    return 2 * hidden * (layers * rows + vocabulary)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="Qwen3-30B-A3B")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        active = write_config(Path(name), SHAPES[options.shape], options.layers)
+        bandwidth, shares = bandwidth_meter(Path(name)), []
+        with LLM(name, load_format="random", max_context=1024) as llm:
+            for seed in range(options.rounds):
+                limit, params = bandwidth(), SamplingParams(max_tokens=64, seed=seed, ignore_eos=True)
+                time.sleep(0.1)  # For OpenMP's threads to stop spinning.
+                seconds = llm.generate([[seed] * 32], params)[0].metrics.tpot_ms / 1000
+                shares.append(active / seconds / limit)
+                print(f"{1 / seconds:.1f} tokens/s, {active / seconds / 1e9:.1f} of {limit / 1e9:.1f} GB/s")
+    print(
+        f"{active / 1e6:.0f} MB a token; median {statistics.median(shares):.0%} of read bandwidth (target 75%)"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+// A mixture of experts.
+//
+// Each choice of an expert by a row gets a slot, and an expert's slots lie together, so that its weights are read
+// once. A matmul gives a row the same bits wherever it lies, and a row's experts are summed best first.
+#include <numeric>
+
+#include "activation.h"
+#include "formats.h"
+#include "linear.h"
+#include "program.h"
+
+namespace {
+
+// The places of the `count` highest keys, best first. They are distinct even if keys are NaN.
+void find_highest(const float* keys, int size, int count, int* places) {
+    for (int i = 0, found = 0; i < size; i++) {
+        if (found == count && !(keys[i] > keys[places[count - 1]])) continue;
+        int rank = found < count ? found++ : count - 1;
+        for (; rank && keys[i] > keys[places[rank - 1]]; rank--) places[rank] = places[rank - 1];
+        places[rank] = i;
+    }
+}
+
+struct Mixture {
+    Routing routing;
+    std::vector<Packed> firsts, seconds;
+    int most_rows;
+    int experts = firsts.size(), top_k = routing.top_k;
+
+    // For each choice, by row and then by rank.
+    std::vector<int> chosen = std::vector<int>(most_rows * top_k), slots = chosen;
+    std::vector<float> shares = std::vector<float>(most_rows * top_k);
+    // Each expert's first slot, and the experts that have any.
+    std::vector<int> starts = std::vector<int>(experts + 2), active{};
+
+    void score(const float* logits, float* scores) const {
+        float highest = *std::max_element(logits, logits + experts);
+        each_vector(experts, [&](int i, int lanes) {
+            Vec x = load(logits + i, lanes);
+            store(scores + i, routing.sigmoid ? times_sigmoid(splat(1), x) : exp2(min(x - highest, Vec{}) * LOG2_E),
+                  lanes);
+        });
+        float sum = routing.sigmoid ? 1 : std::accumulate(scores, scores + experts, 0.f);
+        for (int i = 0; i < experts; i++) scores[i] /= sum;
+    }
+
+    void keep_best_groups(float* keys) const {
+        int size = experts / routing.groups, places[MOST_EXPERTS];
+        float totals[MOST_EXPERTS];
+        for (int group = 0; group < routing.groups; group++) {
+            find_highest(keys + group * size, size, routing.group_score, places);
+            totals[group] = 0;
+            for (int i = 0; i < routing.group_score; i++) totals[group] += keys[group * size + places[i]];
+        }
+        find_highest(totals, routing.groups, routing.groups, places);
+        for (int i = routing.top_groups; i < routing.groups; i++) std::fill_n(keys + places[i] * size, size, -INFINITY);
+    }
+
+    void route(int row, const float* logits) {
+        float scores[MOST_EXPERTS], keys[MOST_EXPERTS], sum = 0;
+        score(logits, scores);
+        for (int i = 0; i < experts; i++) keys[i] = routing.bias ? scores[i] + routing.bias[i] : scores[i];
+        if (routing.groups > 1) keep_best_groups(keys);
+        int* best = &chosen[row * top_k];
+        find_highest(keys, experts, top_k, best);
+        for (int i = 0; i < top_k; i++) sum += scores[best[i]];
+        float factor = routing.normalize ? routing.scale / (sum + 1e-20f) : routing.scale;
+        for (int i = 0; i < top_k; i++) shares[row * top_k + i] = scores[best[i]] * factor;
+    }
+
+    void give_slots(int rows) {
+        std::fill(starts.begin(), starts.end(), 0);
+        for (int i = 0; i < rows * top_k; i++) starts[chosen[i] + 2]++;
+        std::partial_sum(starts.begin(), starts.end(), starts.begin());
+        for (int i = 0; i < rows * top_k; i++) slots[i] = starts[chosen[i] + 1]++;
+        active.clear();
+        for (int expert = 0; expert < experts; expert++)
+            if (starts[expert + 1] > starts[expert]) active.push_back(expert);
+    }
+
+    void sum(int row, const View& results, float* out) const {
+        each_vector(results.width, [&](int i, int lanes) {
+            Vec total{};
+            for (int choice = row * top_k; choice < (row + 1) * top_k; choice++)
+                total = fma(load(results.at(slots[choice]) + i), splat(shares[choice]), total);
+            store(out + i, total, lanes);
+        });
+    }
+};
+
+void add_matmuls(Program& program, std::shared_ptr<Mixture> mixture, bool gated, Activation kind, View words,
+                 View out) {
+    const std::vector<Packed>* weights = gated ? &mixture->firsts : &mixture->seconds;
+    int each = matmul_items(weights->front(), gated);
+    // Items are counted before the rows are routed, so the active experts' are spread evenly over the most there can
+    // be.
+    auto most = [=](int rows) { return std::min(rows * mixture->top_k, mixture->experts); };
+    // Which weights come next is not known, so there is nothing to fetch ahead.
+    program.fetch_while_waiting(std::vector<const char*>(program.threads));
+    program.phases.push_back({[=](int rows) { return most(rows) * each; },
+                              [=](int place, int rows) {
+                                  int64_t active = mixture->active.size();
+                                  int item = place * active / most(rows);
+                                  if (item == (place + 1) * active / most(rows)) return;
+                                  int expert = mixture->active[item / each], first = mixture->starts[expert];
+                                  matmul_item((*weights)[expert], gated, kind, {words.at(first), words.row_stride},
+                                              {out.at(first), out.row_stride}, item % each,
+                                              mixture->starts[expert + 1] - first);
+                              }});
+}
+
+}  // namespace
+
+void octavo_moe(Program* program, int most_rows, const View* x, const View* logits, const Routing* routing,
+                const Packed* firsts, const Packed* seconds, Activation kind, const View* staging, const View* inner,
+                const View* results, const View* out) {
+    int experts = logits->width, top_k = routing->top_k;
+    auto mixture = std::make_shared<Mixture>(
+        Mixture{*routing, {firsts, firsts + experts}, {seconds, seconds + experts}, most_rows});
+    program->add_rows(experts * 8, [=, logits = *logits](int row) { mixture->route(row, logits.at(row)); });
+    program->phases.push_back({[](int) { return 1; }, [=](int, int rows) { mixture->give_slots(rows); }});
+    with_format(firsts->dtype, [&](auto format) {
+        program->add_rows(x->width * top_k, [=, x = *x, words = *staging](int row) {
+            for (int choice = row * top_k; choice < (row + 1) * top_k; choice++)
+                to_words<decltype(format)>(x.at(row), x.width, 1, words.at(mixture->slots[choice]));
+        });
+    });
+    add_matmuls(*program, mixture, true, kind, *staging, *inner);
+    add_matmuls(*program, mixture, false, kind, *inner, *results);
+    program->add_rows(out->width * top_k,
+                      [=, results = *results, out = *out](int row) { mixture->sum(row, results, out.at(row)); });
+}

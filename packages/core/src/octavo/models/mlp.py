@@ -1,0 +1,91 @@
+"""A layer's MLP or its experts, and how they are loaded."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from octavo.models.spec import DecoderSpec, ExpertsSpec
+from octavo.models.weights import Modules
+from octavo_backend import Activation, Backend, Experts, Routing, Weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp:
+    first: Weight
+    second: Weight
+    activation: Activation
+    gated: bool
+
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        if self.gated:
+            return ops.gated_mlp(x, self.first, self.second, self.activation)
+        return ops.linear(ops.act(ops.linear(x, self.first), self.activation), self.second)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixture:
+    router: Weight
+    router_bias: Tensor | None
+    routing: Routing
+    experts: Experts
+    activation: Activation
+    shared: Mlp | None
+    shared_gate: Weight | None
+
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        logits = ops.linear(x, self.router)
+        out = ops.moe(x, logits, self.experts, self.routing, self.router_bias, self.activation)
+        if self.shared:
+            gate = ops.linear(x, self.shared_gate) if self.shared_gate else None
+            ops.add(self.shared(ops, x), out, gate)
+        return out
+
+
+def load_mlp(spec: DecoderSpec, modules: Modules, index: int) -> Mlp | Mixture:
+    if experts := spec.layers[index].experts:
+        return _mixture(spec, modules, experts)
+    return _mlp(spec, modules, spec.names.mlp_in, spec.names.mlp_out, spec.mlp_size)
+
+
+def _mlp(spec: DecoderSpec, modules: Modules, first: tuple[str, ...], second: str, size: int) -> Mlp:
+    return Mlp(
+        first=modules.linear(first, [size] * (2 if spec.gated_mlp else 1), spec.hidden_size, spec.mlp_bias),
+        second=modules.linear([second], [spec.hidden_size], size, spec.mlp_bias),
+        activation=spec.activation,
+        gated=spec.gated_mlp,
+    )
+
+
+def _mixture(spec: DecoderSpec, modules: Modules, experts: ExpertsSpec) -> Mixture:
+    hidden, shared, bias = spec.hidden_size, None, None
+    if experts.shared_size:
+        gate, up, down = experts.matrices
+        shared = _mlp(spec, modules.under(experts.shared), (gate, up), down, experts.shared_size)
+    if experts.router_bias:
+        bias = modules.read(experts.router_bias, experts.count).to(modules.backend.device, torch.float32)
+    # Routers are small, and a rounded score can choose another expert.
+    wide = replace(modules, dtype=torch.float32)
+    return Mixture(
+        router=wide.linear([experts.router], [experts.count], hidden),
+        router_bias=bias,
+        routing=experts.routing,
+        experts=modules.backend.prepare_experts(_matrices(modules, experts, hidden), modules.dtype),
+        activation=spec.activation,
+        shared=shared,
+        shared_gate=wide.linear([experts.shared_gate], [1], hidden) if experts.shared_gate else None,
+    )
+
+
+def _matrices(modules: Modules, experts: ExpertsSpec, hidden: int) -> Iterable[Sequence[Tensor]]:
+    size = experts.size
+    if experts.stacked:
+        stacks = [modules.read(name, experts.count * size, hidden).split(size) for name in experts.matrices]
+        return ((gate, up, down.T) for gate, up, down in zip(*stacks, strict=True))
+    gate, up, down = experts.matrices
+    each = (modules.under(experts.expert.format(index)) for index in range(experts.count))
+    return (
+        (one.matrix(gate, size, hidden), one.matrix(up, size, hidden), one.matrix(down, hidden, size))
+        for one in each
+    )
