@@ -1,6 +1,6 @@
 """One user's decode on a model with experts, as a share of this machine's read bandwidth.
 
-The model has random weights and the layers of a real one, but fewer of them, with the vocabulary cut in proportion.
+The model has random weights and some of a real one's layers, with the vocabulary cut in proportion.
 Needs a C compiler with OpenMP, for the yardstick.
 """
 
@@ -17,7 +17,7 @@ import numpy as np
 
 from octavo import LLM, SamplingParams
 
-SHAPES = {  # Layers, vocabulary, hidden size, heads, KV heads, experts, their size, and how many a token takes.
+SHAPES = {  # Layers, vocabulary, hidden size, heads, KV heads, experts, their size, and top k.
     "Qwen3-30B-A3B": (48, 151936, 2048, 32, 4, 128, 768, 8),
     "OLMoE-1B-7B": (16, 50304, 2048, 16, 16, 64, 1024, 8),
 }
@@ -94,7 +94,7 @@ def main():
                 shares.append(active / seconds / limit)
                 print(f"{1 / seconds:.1f} tokens/s, {active / seconds / 1e9:.1f} of {limit / 1e9:.1f} GB/s")
     print(
-        f"{active / 1e6:.0f} MB a token; median {statistics.median(shares):.0%} of read bandwidth (target 75%)"
+        f"{active / 1e6:.0f} MB a token; {statistics.median(shares):.0%} of read bandwidth (target 75%)"
     )
 
 

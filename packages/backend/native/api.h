@@ -87,6 +87,8 @@ EXPORT void octavo_pack(Program*, const void* source, Dtype, int64_t row_stride,
 EXPORT void octavo_embed(Program*, const int32_t* ids, const Packed*, const View* out);
 // `staging` is as large as x. Its rows, and those of `out`, are padded to whole panels.
 EXPORT void octavo_linear(Program*, const View* x, const Packed*, const View* staging, const View* out);
+// A weight for each head of x, all of one shape. The heads of `staging` and `out` are padded to whole panels.
+EXPORT void octavo_linear_by_head(Program*, const View* x, const Packed* weights, const View* staging, const View* out);
 // Two matmuls of one dtype, with a gated activation between them whose width is a whole number of panels.
 EXPORT void octavo_gated_mlp(Program*, const View* x, const Packed* first, const Packed* second, Activation,
                              const View* staging, const View* inner, const View* out);
@@ -104,6 +106,9 @@ EXPORT void octavo_norm(Program*, const View* x, const View* residual, const flo
 EXPORT void octavo_rope(Program*, const View* x, const int32_t* positions, const float* table, int half);
 // `factor` may be null.
 EXPORT void octavo_activate(Program*, const View* x, const View* factor, Activation, const View* out);
+
+// Sets each head of `out` to that head of each part, end to end.
+EXPORT void octavo_concat(Program*, const View* parts, int count, const View* out);
 
 EXPORT void octavo_scale(Program*, const View* x, float factor);
 EXPORT void octavo_clamp(Program*, const View* x, float limit);

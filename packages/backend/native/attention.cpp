@@ -11,7 +11,7 @@
 
 constexpr int BLOCK = PANEL, SEGMENT = 256, SEGMENT_BLOCKS = SEGMENT / BLOCK;
 constexpr int TASK_QUERIES = 48;  // That share one read of the keys and values.
-constexpr int MOST_HEAD_SIZE = 256;
+constexpr int MOST_HEAD_SIZE = 576;
 constexpr float LOWEST = -1e30f;  // Finite, so that differences of it are not NaN.
 
 // Queries `first` and up of one span and KV head, numbered by token and then by head within the group.
@@ -187,8 +187,10 @@ template <class F> struct Attention {
 
     void run(size_t index) const {
         const Task &task = plan->tasks[index], &next = plan->tasks[std::min(index + 1, plan->tasks.size() - 1)];
-        alignas(64) float queries[TASK_QUERIES * MOST_HEAD_SIZE], own[TASK_QUERIES * (MOST_HEAD_SIZE + PANEL)];
-        alignas(64) float partials[TILE_ROWS * (MOST_HEAD_SIZE + PANEL)];
+        // Only as much of the stack as these heads need, since some compilers touch each page of it.
+        size_t floats = TASK_QUERIES * (size + stride) + TILE_ROWS * stride;
+        auto queries = static_cast<float*>(__builtin_alloca_with_align(floats * sizeof(float), 64 * 8));
+        float *own = queries + TASK_QUERIES * size, *partials = own + TASK_QUERIES * stride;
         bool alone = task.partials < 0;
         for (int i = 0; i < task.count; i++) {
             to_words<F>(head_of(q, task, i), q.width, scale * LOG2_E, queries + i * size);

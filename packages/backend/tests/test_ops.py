@@ -24,6 +24,16 @@ def test_linear(cpu, dtype, outputs, inputs):
         assert torch.equal(cpu.linear(x[-rows:], weight), whole[-rows:])
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(5, 7), (80, 33)])
+def test_linear_by_head_has_the_bits_of_linear(cpu, dtype, outputs, inputs):
+    weights = [cpu.prepare_weight([matrix], None, dtype) for matrix in torch.randn(3, outputs, inputs)]
+    x = torch.randn(11, 3, inputs + 2)[..., 2:]
+    apart = [cpu.linear(x[:, head], weight) for head, weight in enumerate(weights)]
+    got = cpu.linear_by_head(x, weights)
+    assert torch.equal(got, torch.stack(apart, 1))
+    assert torch.equal(cpu.concat([x, got]), torch.cat([x, got], 2))
+
+
 @pytest.mark.parametrize("source", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 def test_packing_rounds_as_torch_does_and_embed_reads_it_back(cpu, dtype, source):
     matrix = (torch.randn(37, 21) * 10.0 ** torch.randint(-9, 6, (37, 21))).to(source).T

@@ -25,9 +25,10 @@ def make_checkpoint(tmp_path_factory):
         values = changes | {"text_config": SIZES | text} if text else SIZES | changes
         config = transformers.AutoConfig.for_model(family, **values)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        router_biases = [bias for name, bias in model.named_buffers() if "e_score" in name]
         with torch.no_grad():
             # transformers' own start is too tame to show a fault: no biases, unit norms, flat attention.
-            for weight in model.parameters():
+            for weight in [*model.parameters(), *router_biases]:
                 weight.add_(torch.randn_like(weight) * 0.2)
         folder = tmp_path_factory.mktemp(family)
         model.save_pretrained(folder)

@@ -151,6 +151,14 @@ class Backend:
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.linear(x.to(weight.data.dtype), weight.data, weight.bias).float()
 
+    def linear_by_head(self, x: Tensor, weights: Sequence[Weight]) -> Tensor:
+        """Of [tokens, heads, size], with a weight of one shape for each head."""
+        return torch.stack([self.linear(*pair) for pair in zip(x.unbind(1), weights, strict=True)], 1)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """Along the last dimension."""
+        return torch.cat(list(parts), -1)
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.centered:
             x = x - x.mean(-1, keepdim=True)

@@ -72,6 +72,15 @@ static void experts(Dtype dtype, const std::string& tag) {
     print("experts" + tag, out, 9);
 }
 
+static void heads(Dtype dtype, const std::string& tag) {
+    Packed weights[] = {random_weight(32, 48, dtype), random_weight(32, 48, dtype)};
+    View parts[] = {random_rows(7, 2, 48), random_rows(7, 2, 32)}, staging = random_rows(7, 2, 48),
+         out = random_rows(7, 2, 80);
+    run(7, octavo_linear_by_head, parts, weights, &staging, parts + 1);
+    run(7, octavo_concat, parts, 2, &out);
+    print("heads" + tag, out, 7);
+}
+
 static void attention(Dtype dtype, const std::string& tag, AttentionOptions options) {
     constexpr int TOKENS = 300, SIZE = 24;
     int32_t table[19], row = 0;
@@ -134,6 +143,7 @@ static void sampling() {
 int main() {
     for (Dtype dtype : {FLOAT32, BFLOAT16, FLOAT16}) {
         matmuls(dtype, std::to_string(dtype));
+        heads(dtype, std::to_string(dtype));
         experts(dtype, std::to_string(dtype));
         attention(dtype, std::to_string(dtype), {0.5f, 0, 280, nullptr});
     }

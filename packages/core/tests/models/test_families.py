@@ -34,6 +34,21 @@ DBRX = {
     "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 6, "moe_top_k": 2},
     **rope("default"),
 }
+LATENT = {
+    "q_lora_rank": 20,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 24,
+    "first_k_dense_replace": 0,
+    "num_key_value_heads": 6,
+    **rope("yarn", mscale=1.0, mscale_all_dim=0.7, **ORIGINAL),
+}
 LONGROPE = {
     "original_max_position_embeddings": 100,
     "pad_token_id": 0,
@@ -80,6 +95,9 @@ CASES = {
     "qwen3-moe": ("qwen3_moe", {**EXPERTS, "norm_topk_prob": True, "mlp_only_layers": [0]}),
     "olmoe": ("olmoe", {**EXPERTS, "clip_qkv": 1.5}),
     "dbrx": ("dbrx", DBRX),
+    "deepseek-v2-lite": ("deepseek_v2", {**LATENT, "q_lora_rank": None, "first_k_dense_replace": 1}),
+    "deepseek-v2": ("deepseek_v2", {**LATENT, "topk_method": "group_limited_greedy", "attention_bias": True}),
+    "deepseek-v3": ("deepseek_v3", {**LATENT, "v_head_dim": 16, "kv_lora_rank": 32}),
     "bloom": ("bloom", {}),
     "mpt": ("mpt", {"attn_config": {"clip_qkv": 1.5, "softmax_scale": 0.3}}),
 }

@@ -109,6 +109,24 @@ class CpuBackend(Backend):
         )
         return out
 
+    def linear_by_head(self, x: Tensor, weights: Sequence[Weight]) -> Tensor:
+        heads, inputs, outputs = len(weights), weights[0].inputs, weights[0].outputs
+        if x.shape[1:] != (heads, inputs):
+            raise ValueError(f"a tensor of {tuple(x.shape)} cannot meet {heads} weights of {inputs} inputs")
+        staging, out = (
+            self._padded(len(x), heads * (size + -size % PANEL)).unflatten(1, (heads, -1))[..., :size]
+            for size in (inputs, outputs)
+        )
+        arguments = (view(x), (Packed * heads)(*map(_packed, weights)), view(staging), view(out))
+        self._runtime.launch(self._native.octavo_linear_by_head, len(x), *arguments)
+        return self.concat([out]) if outputs % PANEL else out
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        out = self._runtime.empty(*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
+        views = (library.View * len(parts))(*map(view, parts))
+        self._runtime.launch(self._native.octavo_concat, len(out), views, len(parts), view(out))
+        return out
+
     def gated_mlp(self, x: Tensor, first: Weight, second: Weight, kind: Activation) -> Tensor:
         if (
             second.inputs % PANEL

@@ -16,7 +16,7 @@ from octavo_backend.cpu.memory import reserve
 from octavo_backend.cpu.runtime import Runtime, free_with
 from octavo_protocol import ErrorCode, KVLayout, OctavoError
 
-MOST_HEAD_SIZE = 256
+MOST_HEAD_SIZE = 576
 
 
 class CpuCache(PagedCache):

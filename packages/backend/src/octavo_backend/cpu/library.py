@@ -77,6 +77,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "pack": (None, c_void_p, c_void_p, c_int32, c_int64, c_int64, _PACKED, c_int32),
     "embed": (None, c_void_p, c_void_p, _PACKED, _VIEW),
     "linear": (None, c_void_p, _VIEW, _PACKED, _VIEW, _VIEW),
+    "linear_by_head": (None, c_void_p, _VIEW, _PACKED, _VIEW, _VIEW),
     "gated_mlp": (None, c_void_p, _VIEW, _PACKED, _PACKED, c_int32, _VIEW, _VIEW, _VIEW),
     "moe": (
         None,
@@ -93,6 +94,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "norm": (None, c_void_p, _VIEW, _VIEW, c_void_p, c_void_p, c_int32, c_float, c_int32, _VIEW),
     "rope": (None, c_void_p, _VIEW, c_void_p, c_void_p, c_int32),
     "activate": (None, c_void_p, _VIEW, _VIEW, c_int32, _VIEW),
+    "concat": (None, c_void_p, _VIEW, c_int32, _VIEW),
     "scale": (None, c_void_p, _VIEW, c_float),
     "clamp": (None, c_void_p, _VIEW, c_float),
     "soft_cap": (None, c_void_p, _VIEW, c_float),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from octavo.models.attention import Attention
+from octavo.models.latent import LatentAttention
 from octavo.models.mlp import Mixture, Mlp
 from octavo.models.spec import DecoderSpec
 from octavo_backend import Backend, Norm, PagedCache, Weight
@@ -13,7 +14,7 @@ from octavo_backend import Backend, Norm, PagedCache, Weight
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     attention_norm: Norm | None
-    attention: Attention
+    attention: Attention | LatentAttention
     attention_out_norm: Norm | None
     mlp_norm: Norm | None
     mlp: Mlp | Mixture

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from octavo.models.attention import load_attention
 from octavo.models.decoder import Decoder, Layer
+from octavo.models.latent import load_latent
 from octavo.models.mlp import load_mlp
 from octavo.models.spec import DecoderSpec
 from octavo.models.weights import Modules
@@ -62,7 +63,7 @@ def _layer(spec: DecoderSpec, modules: Modules, index: int, table: Tensor | None
     names = spec.names
     return Layer(
         attention_norm=_norm(spec, modules, names.attention_norm),
-        attention=load_attention(spec, modules, index, table),
+        attention=(load_latent if spec.latent else load_attention)(spec, modules, index, table),
         attention_out_norm=_norm(spec, modules, names.attention_out_norm),
         mlp_norm=_norm(spec, modules, names.mlp_norm),
         mlp=load_mlp(spec, modules, index),

@@ -75,6 +75,18 @@ class ExpertsSpec:
 
 
 @dataclass(frozen=True)
+class LatentSpec:
+    """Latent attention, under DeepSeek's names. The decoder has one KV head of `kv_rank` plus RoPE's size."""
+
+    q_rank: int | None
+    kv_rank: int
+    key_size: int
+    """Of a head, without the part that RoPE turns."""
+    value_size: int
+    norm_epsilon: float = 1e-6
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     attention: AttentionOptions
     rope: Rope | None = None
@@ -94,6 +106,7 @@ class DecoderSpec:
     norm: NormSpec
     activation: Activation
     tied_embeddings: bool
+    latent: LatentSpec | None = None
     gated_mlp: bool = True
     parallel: bool = False
     """The MLP reads a layer's input, not attention's result. Without a norm, it shares attention's."""
@@ -115,9 +128,17 @@ class DecoderSpec:
     @property
     def parameters(self) -> int:
         """Of the matrices, which is nearly all."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
         mixtures = [layer.experts for layer in self.layers]
         widths = [one.count * one.size + one.shared_size if one else self.mlp_size for one in mixtures]
         mlps = (3 if self.gated_mlp else 2) * sum(widths)
         vocabulary = (1 if self.tied_embeddings else 2) * self.vocab_size
-        return self.hidden_size * (len(self.layers) * attention + mlps + vocabulary)
+        return len(self.layers) * self._attention_parameters + self.hidden_size * (mlps + vocabulary)
+
+    @property
+    def _attention_parameters(self) -> int:
+        hidden, latent = self.hidden_size, self.latent
+        if not latent:
+            return 2 * (self.heads + self.kv_heads) * self.head_size * hidden
+        query = (latent.key_size + self.head_size - latent.kv_rank) * (latent.q_rank or hidden)
+        head = query + (latent.key_size + latent.value_size) * latent.kv_rank + latent.value_size * hidden
+        return ((latent.q_rank or 0) + self.head_size) * hidden + self.heads * head
