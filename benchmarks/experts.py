@@ -93,9 +93,7 @@ def main():
                 seconds = llm.generate([[seed] * 32], params)[0].metrics.tpot_ms / 1000
                 shares.append(active / seconds / limit)
                 print(f"{1 / seconds:.1f} tokens/s, {active / seconds / 1e9:.1f} of {limit / 1e9:.1f} GB/s")
-    print(
-        f"{active / 1e6:.0f} MB a token; {statistics.median(shares):.0%} of read bandwidth (target 75%)"
-    )
+    print(f"{active / 1e6:.0f} MB a token; {statistics.median(shares):.0%} of read bandwidth (target 75%)")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ def test_sdk_completes_and_the_default_length_is_16(smol, openai_for):
     done = client.completions.create(model=model.id, prompt="One, two, three, four,", temperature=0)
     assert done.choices[0].text.startswith(" five")
     assert (done.choices[0].finish_reason, done.usage.completion_tokens) == ("length", 16)
+    assert model.implementation == "native"
     assert client.models.retrieve("smol").id == "smol"
 
 

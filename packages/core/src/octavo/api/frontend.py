@@ -51,11 +51,14 @@ class Frontend:
         self._lock = threading.RLock()
         self._shared_vocabulary = False
 
-        self.folder = find_model(model, settings.revision, weights=settings.load_format != "random")
+        trusted, weights = settings.trust_remote_code, settings.load_format != "random"
+        self.folder = find_model(model, settings.revision, weights=weights, code=trusted)
         self._link = (EngineProcess if own_process else EngineThread)(self.folder, settings, self._receive)
         try:
             has_tokenizer = Tokenizer.exists_in(self.folder)
-            self._tokenizer = Tokenizer(self.folder, settings.chat_template) if has_tokenizer else None
+            self._tokenizer = (
+                Tokenizer(self.folder, settings.chat_template, trusted) if has_tokenizer else None
+            )
             self.info = self._link.wait_until_ready()
             self._admission = Admission(self.info, GenerationDefaults.read(self.folder), self._tokenizer)
             # Reading a vocabulary holds the engine's GIL for a moment: a server spends it before any stream.

@@ -29,6 +29,8 @@ class EngineSettings(BaseModel):
     """Of the weights and the KV cache: auto (the checkpoint's), bfloat16, float16 or float32."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with a model or its tokenizer."""
     chat_template: FilePath | None = None
     """A Jinja file that replaces the model's chat template."""
     load_format: Literal["auto", "random"] = "auto"

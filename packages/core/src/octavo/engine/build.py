@@ -22,8 +22,9 @@ from octavo.engine.transfer.identity import WeightsDigest, numerics_id
 from octavo.models.checkpoint import Checkpoint, RandomTensors
 from octavo.models.config import read_config
 from octavo.models.loader import load_decoder
+from octavo.models.model import Model
 from octavo.models.rope import longest_context
-from octavo.models.spec import DecoderSpec
+from octavo.models.spec import DecoderSpec, Shape
 from octavo.models.weights import Modules
 from octavo_backend import Backend
 from octavo_protocol import ErrorCode, KVLayout, OctavoError
@@ -38,43 +39,32 @@ def build_engine(
     policy = plugins.load_plugin(plugins.SCHEDULERS, settings.scheduler, "scheduler")()
     new_pool = plugins.load_plugin(plugins.KV_STORES, settings.kv_store, "KV store")
     backend = choose_backend(settings.device)(settings.threads)
-    backend.enter_thread()
+    config, spec = read_config(folder, settings.trust_remote_code)
+    dtype, digest = _dtype(config, settings.dtype), WeightsDigest(folder, settings)
+    model: Model
+    if spec:
+        context = _wanted_context(spec, longest_context(config, spec.max_positions), settings.max_context)
+        model = _native(folder, config, spec, settings, backend, context, on_layer)
+    else:
+        model = _fallback(folder, config, settings, backend)
+        context = _wanted_context(model.spec, model.spec.max_positions, settings.max_context)
 
-    config, spec = read_config(folder)
-    context = _wanted_context(config, spec, settings.max_context)
-    layout = KVLayout(
-        layers=len(spec.layers),
-        kv_heads=spec.kv_heads,
-        head_size=spec.head_size,
-        block_size=backend.block_size,
-        dtype=_dtype(config, settings.dtype),
-    )
-    dtype: torch.dtype = getattr(torch, layout.dtype)
-    _check_fit(spec.parameters * dtype.itemsize, backend)
-    digest = WeightsDigest(folder, settings)
-    tensors = RandomTensors() if settings.load_format == "random" else Checkpoint(folder)
-    with _progress_bar() as bar:
-        task = bar.add_task("Loading", total=len(spec.layers))
-
-        def advance() -> None:
-            bar.advance(task)
-            on_layer()
-
-        model = load_decoder(config, spec, Modules(tensors, backend, dtype), context, advance)
-
+    backend = model.backend
+    layout = model.spec.kv_layout(backend.block_size, dtype)
     blocks = _cache_blocks(settings.kv_cache_size, layout, context, backend)
     info = EngineInfo(
         device=backend.name,
         kernels=backend.kernels,
         exact=backend.exact,
         dtype=layout.dtype,
-        vocab_size=spec.vocab_size,
+        vocab_size=model.spec.vocab_size,
         max_context=min(context, blocks * layout.block_size),
         max_running=settings.max_running or backend.default_running,
         max_batch_tokens=settings.max_batch_tokens or backend.default_batch_tokens,
         kv_layout=layout,
         kv_blocks=blocks,
         honours_priority=policy.honours_priority,
+        implementation=model.implementation,
         weights_id=digest.result(model),
         numerics_id=numerics_id(backend, layout.dtype, settings),
     )
@@ -87,6 +77,44 @@ def build_engine(
         max_batch_tokens=info.max_batch_tokens,
     )
     return Engine(info, scheduler, Runner(model, info), backend.steps_in_flight)
+
+
+def _native(
+    folder: Path,
+    config: Any,
+    spec: DecoderSpec,
+    settings: EngineSettings,
+    backend: Backend,
+    context: int,
+    on_layer: Callable[[], None],
+) -> Model:
+    backend.enter_thread()
+    dtype: torch.dtype = getattr(torch, _dtype(config, settings.dtype))
+    _check_fit(spec.parameters * dtype.itemsize, backend)
+    tensors = RandomTensors() if settings.load_format == "random" else Checkpoint(folder)
+    with _progress_bar() as bar:
+        task = bar.add_task("Loading", total=len(spec.layers))
+
+        def advance() -> None:
+            bar.advance(task)
+            on_layer()
+
+        return load_decoder(config, spec, Modules(tensors, backend, dtype), context, advance)
+
+
+def _fallback(folder: Path, config: Any, settings: EngineSettings, chosen: Backend) -> Model:
+    from octavo.models.fallback.loader import load_fallback  # Modelling code takes seconds to import.
+
+    if chosen.device != Backend.device and settings.device != "auto":
+        raise OctavoError(
+            ErrorCode.NOT_IMPLEMENTED,
+            f"{config.model_type} has no native family, and so runs only on the host. Use --device reference.",
+            "device",
+        )
+    # transformers' ops cannot be captured, and their threads would compete with a backend's own.
+    backend = Backend(settings.threads)
+    backend.enter_thread()
+    return load_fallback(folder, config, settings, backend, _dtype(config, settings.dtype))
 
 
 def _progress_bar() -> Progress:
@@ -105,8 +133,7 @@ def _dtype(config: Any, setting: str) -> Any:
     return {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype, "float32")
 
 
-def _wanted_context(config: Any, spec: DecoderSpec, setting: int | None) -> int:
-    longest = longest_context(config, spec.max_positions)
+def _wanted_context(spec: Shape, longest: int, setting: int | None) -> int:
     if setting and setting > longest:
         raise OctavoError.invalid(
             f"max_context is {setting}, but this model has {longest} positions. Lower it.", "max_context"

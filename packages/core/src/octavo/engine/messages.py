@@ -73,6 +73,7 @@ class EngineInfo:
     kv_layout: KVLayout
     kv_blocks: int
     honours_priority: bool
+    implementation: str = "native"
     weights_id: str = ""
     numerics_id: str = ""
     kv_address: str | None = None

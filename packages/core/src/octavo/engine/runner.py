@@ -7,12 +7,11 @@ from typing import cast
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from octavo.engine.batch import Batch
 from octavo.engine.messages import EngineInfo, Score, Submit
 from octavo.engine.replay import Replayed
-from octavo.models.decoder import Decoder
+from octavo.models.model import Model
 from octavo_backend import Readout, SamplingRule, Spans
 
 MOST_LOGIT_BYTES = 64 << 20
@@ -20,7 +19,7 @@ MOST_LOGIT_BYTES = 64 << 20
 
 
 class Runner:
-    def __init__(self, model: Decoder, info: EngineInfo) -> None:
+    def __init__(self, model: Model, info: EngineInfo) -> None:
         self._model = model
         self._backend = backend = model.backend
         self.cache = backend.allocate(

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from octavo.config import plugins
 from octavo.models.folder import read_json
@@ -11,23 +11,27 @@ from octavo.models.spec import DecoderSpec
 from octavo_protocol import ErrorCode, OctavoError
 
 
-def read_config(folder: Path) -> tuple[Any, DecoderSpec]:
-    """transformers' config of the language model, and its family's reading of it."""
+def read_config(folder: Path, trust_remote_code: bool = False) -> tuple[Any, DecoderSpec | None]:
+    """transformers' config, and its family's reading of it if it has one: then it is the language model's."""
     written = read_json(folder / "config.json")
-    model_type, families = written.get("model_type"), plugins.plugin_names(plugins.MODELS)
-    if model_type not in families:
-        raise OctavoError(
-            ErrorCode.NOT_IMPLEMENTED,
-            f"the model type {model_type!r} is not supported. These are: {', '.join(families)}.",
-        )
     if written.get("quantization_config"):
         raise OctavoError(
             ErrorCode.NOT_IMPLEMENTED,
             "quantized checkpoints are not supported. Use the model's unquantized one.",
         )
-    family = plugins.load_plugin(plugins.MODELS, model_type, "model type")
+    model_type = str(written.get("model_type"))
+    native = model_type in plugins.plugin_names(plugins.MODELS)
+    if not native and model_type not in CONFIG_MAPPING and not (trust_remote_code and "auto_map" in written):
+        cure = "Upgrade transformers, or install an octavo.models plugin for it."
+        if "auto_map" in written:
+            cure = "It brings its own code; if you trust that, pass --trust-remote-code."
+        raise OctavoError(ErrorCode.NOT_IMPLEMENTED, f"the model type {model_type!r} is unknown. {cure}")
+    family = plugins.load_plugin(plugins.MODELS, model_type, "model type") if native else None
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # A family reads transformers' own config, whatever code comes with the checkpoint.
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code and not native)
+        if not family:
+            return config, None
         spec: DecoderSpec = family(config)
     except OctavoError:
         raise

@@ -31,6 +31,8 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm | None
     head: Weight
+    ropes: list[Tensor]
+    implementation: str = "native"
 
     def forward(self, ids: Tensor, positions: Tensor, cache: PagedCache) -> Tensor:
         """The last hidden state of each token in the cache's plan."""

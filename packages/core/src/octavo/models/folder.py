@@ -25,7 +25,8 @@ _SMALL_FILES = [
 log = logging.getLogger(__name__)
 
 
-def find_model(name: str, revision: str | None = None, *, weights: bool = True) -> Path:
+def find_model(name: str, revision: str | None = None, *, weights: bool = True, code: bool = False) -> Path:
+    """`weights` and `code` say whether those files are downloaded too."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision:
@@ -33,7 +34,7 @@ def find_model(name: str, revision: str | None = None, *, weights: bool = True) 
     elif folder.exists() or name.startswith(("/", ".", "~")):
         raise OctavoError.invalid(f"{name} is not a folder. Give a model's folder, or its name on the hub.")
     else:
-        folder = _download(name, revision, weights)
+        folder = _download(name, revision, [*_SMALL_FILES, "*.py"] if code else _SMALL_FILES, weights)
     if not (folder / "config.json").is_file():
         raise OctavoError.invalid(f"{name} has no config.json. Give a model in transformers' format.")
     return folder
@@ -59,15 +60,15 @@ def _is_inside(name: object) -> bool:
     return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
-def _download(name: str, revision: str | None, weights: bool) -> Path:
+def _download(name: str, revision: str | None, small_files: list[str], weights: bool) -> Path:
     """A model that is whole in the local cache is used without asking the hub."""
     from huggingface_hub import errors, snapshot_download
 
-    if (folder := _cached(name, revision)) and (not weights or _has_weights(folder)):
+    if (folder := _cached(name, revision, small_files)) and (not weights or _has_weights(folder)):
         return folder
     try:
         log.info("Downloading %s", name)
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=small_files))
         if weights and (folder / "config.json").exists():
             _download_weights(name, folder)
     except errors.GatedRepoError:
@@ -107,13 +108,11 @@ def _download_weights(name: str, folder: Path) -> None:
             break
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
+def _cached(name: str, revision: str | None, small_files: list[str]) -> Path | None:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        folder = snapshot_download(
-            name, revision=revision, allow_patterns=_SMALL_FILES, local_files_only=True
-        )
+        folder = snapshot_download(name, revision=revision, allow_patterns=small_files, local_files_only=True)
     except (OSError, errors.HFValidationError):
         return None
     return Path(folder) if Path(folder, "tokenizer_config.json").exists() else None

@@ -19,7 +19,7 @@ def load_decoder(
     config: Any, spec: DecoderSpec, model: Modules, context: int, on_layer: Callable[[], None]
 ) -> Decoder:
     names = spec.names
-    ropes = {layer.rope for layer in spec.layers if layer.rope}
+    ropes = dict.fromkeys(layer.rope for layer in spec.layers if layer.rope)
     tables = {rope: rope.table(config, context).to(model.backend.device) for rope in ropes}
     # The largest tensors come first, while there is most room for their unpacked copies.
     embedding, head = _vocabulary(spec, model)
@@ -37,6 +37,7 @@ def load_decoder(
         layers=layers,
         final_norm=_norm(spec, model, names.final_norm),
         head=head,
+        ropes=list(tables.values()),
     )
 
 

@@ -1,6 +1,6 @@
 """What the families share in reading a transformers config."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 def decoder_spec(config: Any, **fields: Any) -> DecoderSpec:
     """Reads each required field that is not given from where Llama's config has it."""
-    usual = {
+    usual: dict[str, Callable[[], Any]] = {
         "vocab_size": lambda: config.vocab_size,
         "hidden_size": lambda: config.hidden_size,
         "mlp_size": lambda: config.intermediate_size,

@@ -1,10 +1,11 @@
 """All that the one decoder needs to know about a family."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from octavo.models.rope import Rope
 from octavo_backend import Activation, AttentionOptions, Routing
+from octavo_protocol import KVLayout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,15 +95,30 @@ class LayerSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecoderSpec:
+class Shape:
+    """What the engine needs to know of any model."""
+
     vocab_size: int
-    hidden_size: int
-    mlp_size: int
     heads: int
     kv_heads: int
     head_size: int
     layers: tuple[LayerSpec, ...]
     max_positions: int
+
+    def kv_layout(self, block_size: int, dtype: Any) -> KVLayout:
+        return KVLayout(
+            layers=len(self.layers),
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            block_size=block_size,
+            dtype=dtype,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec(Shape):
+    hidden_size: int
+    mlp_size: int
     norm: NormSpec
     activation: Activation
     tied_embeddings: bool

@@ -105,6 +105,7 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
             "created": service.created,
             "owned_by": "octavo",
             "max_model_len": service.frontend.info.max_context,
+            "implementation": service.frontend.info.implementation,
         }
 
     @app.get("/v1/models")

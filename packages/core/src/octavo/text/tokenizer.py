@@ -38,11 +38,13 @@ _RESERVED_TEMPLATE_ARGUMENTS = frozenset(
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
+    def __init__(
+        self, folder: Path, chat_template: Path | None = None, trust_remote_code: bool = False
+    ) -> None:
         from transformers import AutoTokenizer
 
         try:
-            self.hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:
             raise OctavoError.invalid(
                 f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}"

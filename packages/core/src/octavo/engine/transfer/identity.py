@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from octavo.config.settings import EngineSettings
-from octavo.models.decoder import Decoder
 from octavo.models.folder import read_json, weight_files
+from octavo.models.model import Model
 from octavo_backend import Backend
 from octavo_protocol import ErrorCode, OctavoError
 
@@ -30,11 +30,12 @@ class WeightsDigest:
             return
         self._config = read_json(folder / "config.json")
         self._files = [] if settings.load_format == "random" else [folder / n for n in weight_files(folder)]
+        self._files += sorted(folder.glob("*.py")) if settings.trust_remote_code else []
         self._stamps = self._read_stamps()
         self._digests: Future[list[str]] = Future()
         threading.Thread(target=self._hash_files, name="octavo-digest", daemon=True).start()
 
-    def result(self, model: Decoder) -> str:
+    def result(self, model: Model) -> str:
         if not self._wanted:
             return "private"
         files = self._digests.result()
@@ -42,8 +43,7 @@ class WeightsDigest:
             raise OctavoError(ErrorCode.UNAVAILABLE, "the weights changed while they loaded. Start again.")
         config = {key: value for key, value in self._config.items() if key not in _SAYS_NOTHING_OF_KV}
         # Some kinds of RoPE depend on max_context. Position 1 shows every frequency.
-        tables = (layer.attention.rope for layer in model.layers)
-        rope = [table[1].tolist() for table in tables if table is not None]
+        rope = [table[1].tolist() for table in model.ropes]
         facts = [files or f"random {torch.__version__}", config, rope]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
