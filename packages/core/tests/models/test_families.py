@@ -152,7 +152,11 @@ def test_16_bits_are_as_close_to_float32_as_transformers_own(checkpoint, dtype):
         (done,) = llm.generate([prompt(290)], PARAMS)
     truth = their_scores(model, done)
     narrow = type(model).from_pretrained(folder, dtype=dtype, attn_implementation="eager")
-    assert (scores(done) - truth).abs().mean() <= (their_scores(narrow, done) - truth).abs().mean()
+    ours, theirs = (scores(done) - truth).abs(), (their_scores(narrow, done) - truth).abs()
+    # A rounding sends a few tokens to other experts, on either side, and chance would then decide the mean.
+    routed = any("experts" in name for name, _ in model.named_parameters())
+    typical = torch.median if routed else torch.mean
+    assert typical(ours) <= typical(theirs)
 
 
 def test_exact_under_load(checkpoint):
