@@ -103,7 +103,8 @@ def _native(
 
 
 def _fallback(folder: Path, config: Any, settings: EngineSettings, chosen: Backend) -> Model:
-    from octavo.models.fallback.loader import load_fallback  # Modelling code takes seconds to import.
+    # Here, because transformers' modelling code takes seconds to import.
+    from octavo.models.fallback.loader import load_fallback
 
     if chosen.device != Backend.device and settings.device != "auto":
         raise OctavoError(

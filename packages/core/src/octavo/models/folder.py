@@ -82,7 +82,7 @@ def _download(name: str, revision: str | None, small_files: list[str], weights: 
             f"{name} is neither a folder nor a model on the hub. "
             "Check its spelling; if it is private, run `hf auth login`."
         ) from None
-    except (OSError, errors.HTTPError) as error:
+    except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise OctavoError(
             ErrorCode.UNAVAILABLE,

@@ -37,7 +37,7 @@ class GenerationDefaults:
         if eos is None:
             eos = read_json(folder / "config.json").get("eos_token_id")
         try:
-            checked = SamplingParams(**sampling, stop_token_ids=(eos,) if isinstance(eos, int) else eos)
+            checked = SamplingParams(**sampling, stop_token_ids=(eos,) if isinstance(eos, int) else eos or ())
         except ValidationError as error:
             raise OctavoError.invalid(f"{path}: {OctavoError.from_validation(error)}. Correct it.") from None
         return cls({name: getattr(checked, name) for name in sampling}, frozenset(checked.stop_token_ids))
