@@ -66,7 +66,6 @@ def serve(model: str, settings: ServerSettings, bound: socket.socket | None = No
 def _announce(service: Service, frontend: Frontend, url: str) -> None:
     # A full collection would walk all that transformers imported, and hold up every stream meanwhile.
     gc.freeze()
-    gc.set_threshold(50_000)  # Tokens on their way are many objects, and none is in a cycle.
     service.attach(frontend)
     if not service.loopback and not service.settings.api_key:
         log.warning("Anyone who can reach %s can use it. Set --api-key to change that.", url)
