@@ -11,6 +11,7 @@ from transfer_tools import BLOCK_BYTES, engine, prompt, request, run, run_all, w
 
 from octavo import LLM
 from octavo.api.streams import Events
+from octavo.engine.transfer import fetch
 from octavo_kv_cache import HostTier
 from octavo_protocol import OctavoError
 
@@ -39,15 +40,19 @@ def test_a_preempted_answer_resumes_from_the_host(tiny_llama, either_depth):
     assert computed == 2 * 160 < recomputed
 
 
-def test_the_disk_survives_a_restart_and_a_torn_file_costs_only_what_follows(tiny_llama, tmp_path):
+def test_the_disk_survives_a_restart_and_a_torn_file_costs_only_what_follows(
+    tiny_llama, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(fetch, "_LEAST_RUN_BYTES", 1)
     with engine(tiny_llama, disk_cache=tmp_path) as first:
-        run(first, LONG[:81], tokens=1)
+        run(first, LONG[:81])
         early = set(tmp_path.iterdir())
+        run(first, LONG[:97])
+        (sixth,) = set(tmp_path.iterdir()) - early
         bits, _ = run(first, LONG)
     with engine(tiny_llama, disk_cache=tmp_path) as second:
         assert run(second, LONG) == (bits, 192)
-    for file in set(tmp_path.iterdir()) - early:
-        os.truncate(file, 1000)
+    os.truncate(sixth, 1000)
     with engine(tiny_llama, disk_cache=tmp_path) as third:
         assert run(third, LONG) == (bits, 80)
 

@@ -1,14 +1,17 @@
 """Fills one sequence's reserved blocks, on a thread of its own."""
 
 import logging
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
-from octavo.engine.transfer.dock import Bytes, Dock
+from octavo.engine.transfer.dock import Dock
 from octavo.engine.transfer.peers import Peers, Signal
 from octavo.engine.transfer.tiers import Tiers
 from octavo_kv_cache import BlockHash
 from octavo_protocol import HandOver, OctavoError
+
+_LEAST_RUN_BYTES = 8 << 20
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +24,7 @@ class Fetch:
     names: list[BlockHash]
     """Of the reserved blocks."""
     hand_over: HandOver | None
+    readers: int
     filled: int = 0
     signal: Signal = field(default_factory=Signal)
 
@@ -28,9 +32,9 @@ class Fetch:
         """Whatever goes wrong, the first `filled` blocks are good, and the sequence computes the rest."""
         try:
             if tiers:
-                self._take(dock, self._read(dock, tiers))
+                self._read(dock, tiers)
             if peers and self.hand_over and self.filled < len(self.names):
-                self._take(dock, peers.pull(self.hand_over, self.names[self.filled :], self.signal))
+                self._pull(dock, peers, self.hand_over)
         except Exception as error:
             if self.signal.cancelled:
                 return
@@ -43,15 +47,27 @@ class Fetch:
                 exc_info=not isinstance(error, OctavoError),
             )
 
-    def _take(self, dock: Dock, pieces: Iterator[Bytes]) -> None:
-        for piece in pieces:
+    def _pull(self, dock: Dock, peers: Peers, hand_over: HandOver) -> None:
+        for piece in peers.pull(hand_over, self.names[self.filled :], self.signal):
             dock.fill(self.reserved[self.filled : self.filled + len(piece)], piece)
             self.filled += len(piece)
 
-    def _read(self, dock: Dock, tiers: Tiers) -> Iterator[Bytes]:
+    def _read(self, dock: Dock, tiers: Tiers) -> None:
+        """Each reader takes one run of the blocks."""
+        count = tiers.count_leading(self.names)
+        size = max(-(-count // self.readers), dock.blocks_in(_LEAST_RUN_BYTES))
+        runs = [range(first, min(first + size, count)) for first in range(0, count, size)]
+        with ThreadPoolExecutor(self.readers, "octavo-read") as readers:
+            for run, end in zip(runs, readers.map(partial(self._read_run, dock, tiers), runs), strict=True):
+                if self.filled == run.start:
+                    self.filled = end
+        dock.count("kv_tier_blocks_read", self.filled)
+
+    def _read_run(self, dock: Dock, tiers: Tiers, run: range) -> int:
+        """Where it stopped."""
         buffer = dock.buffer(1)
-        for name in self.names:
-            if self.signal.cancelled or not tiers.read(name, buffer[0].data):
-                return
-            dock.count("kv_tier_blocks_read")
-            yield buffer
+        for at in run:
+            if self.signal.cancelled or not tiers.read(self.names[at], buffer[0].data):
+                return at
+            dock.fill([self.reserved[at]], buffer)
+        return run.stop

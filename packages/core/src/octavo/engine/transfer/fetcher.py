@@ -15,6 +15,8 @@ from octavo_kv_cache import BlockHash, extend_hashes
 from octavo_protocol import HandOver
 
 MOST_FETCHES = 16
+IDLE_READERS = 4
+"""Threads that read a tier while no step needs the cores."""
 
 
 class Fetcher:
@@ -117,7 +119,8 @@ class Fetcher:
 
     def _start(self, sequence: Sequence, found: list[int], names: list[BlockHash]) -> None:
         self._pool.share(found)
-        fetch = Fetch(found, self._pool.allocate(len(names)), names, self._hand_overs.get(sequence))
+        readers = 1 if self._fetching or self._dock.scheduler.stats.running else IDLE_READERS
+        fetch = Fetch(found, self._pool.allocate(len(names)), names, self._hand_overs.get(sequence), readers)
         self._fetching[sequence] = fetch
         self._held += len(found) + len(names)
 
