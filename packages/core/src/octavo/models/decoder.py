@@ -35,7 +35,7 @@ class Decoder:
     implementation: str = "native"
 
     def forward(self, ids: Tensor, positions: Tensor, cache: PagedCache) -> Tensor:
-        """The last hidden state of each token in the cache's plan."""
+        """A state for each token in the cache's plan, from which `logits` goes on."""
         ops, scale = self.backend, self.spec.residual_scale
         residual = self._adjust(
             ops.embed(ids, self.embedding), self.embedding_norm, self.spec.embedding_scale
@@ -49,17 +49,30 @@ class Decoder:
             if self.spec.parallel:
                 x = ops.norm(residual, layer.mlp_norm) if layer.mlp_norm else x
                 ops.add(attended, residual)
+            elif layer is self.layers[-1]:
+                # No KV depends on the last MLP, so it runs only for the tokens whose logits are wanted.
+                ops.add(attended, residual)
+                return residual
             else:
                 x = self._join(attended, residual, layer.mlp_norm)
             del attended  # So that the MLP can have its buffer.
-            x = self._adjust(layer.mlp(ops, x), layer.mlp_out_norm, scale)
+            x = self._mlp(layer, x)
         return self._join(x, residual, self.final_norm)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = self._adjust(self.backend.linear(hidden, self.head), None, self.spec.logit_scale)
+    def logits(self, state: Tensor) -> Tensor:
+        """May overwrite `state`."""
+        if not self.spec.parallel:
+            last = self.layers[-1]
+            state = self._join(
+                self._mlp(last, self._join(None, state, last.mlp_norm)), state, self.final_norm
+            )
+        logits = self._adjust(self.backend.linear(state, self.head), None, self.spec.logit_scale)
         if self.spec.logit_cap:
             self.backend.soft_cap(logits, self.spec.logit_cap)
         return logits
+
+    def _mlp(self, layer: Layer, x: Tensor) -> Tensor:
+        return self._adjust(layer.mlp(self.backend, x), layer.mlp_out_norm, self.spec.residual_scale)
 
     def _join(self, x: Tensor | None, residual: Tensor, norm: Norm | None) -> Tensor:
         """Adds x to the residual, and returns the next part's input."""

@@ -25,6 +25,7 @@ class Model(Protocol):
         """The tables that were fixed at load, and so may depend on max_context."""
 
     def forward(self, ids: Tensor, positions: Tensor, cache: PagedCache) -> Tensor:
-        """The last hidden state of each token in the cache's plan."""
+        """A state for each token in the cache's plan, from which `logits` goes on."""
 
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def logits(self, state: Tensor, /) -> Tensor:
+        """May overwrite `state`."""
