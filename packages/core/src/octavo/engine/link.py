@@ -47,9 +47,11 @@ class _Link:
 class EngineThread(_Link):
     def __init__(self, folder: Path, settings: EngineSettings, receive: Callable[[Report], None]) -> None:
         super().__init__(receive)
-        # Imported here and not on the thread: transformers' lazy modules break if two threads race to them.
+        # Both import much of transformers, which must not race with the caller's import of the tokenizer.
         from octavo.engine.serve import serve
+        from octavo.models.config import read_config
 
+        read_config(folder, settings.trust_remote_code)
         self._closed = threading.Event()
         arguments = (folder, settings, self._inbox, self._deliver, self._closed)
         self._thread = threading.Thread(target=serve, args=arguments, name="octavo-engine", daemon=True)
