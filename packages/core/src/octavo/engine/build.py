@@ -109,7 +109,7 @@ def _fallback(folder: Path, config: Any, settings: EngineSettings, chosen: Backe
     if chosen.device != Backend.device and settings.device != "auto":
         raise OctavoError(
             ErrorCode.NOT_IMPLEMENTED,
-            f"{config.model_type} has no native family, and so runs only on the host. Use --device reference.",
+            f"{config.model_type} has no native family, so it runs only on the host. Use --device reference.",
             "device",
         )
     # transformers' ops cannot be captured, and their threads would compete with a backend's own.
