@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import secrets
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,15 @@ def set_trap(split, stage, chance):
     return trap
 
 
+def can_pull(split):
+    """After a cut, gRPC waits up to a second before it connects again. Idle workers are chosen in turn."""
+    answers = [
+        split.router.post("/v1/completions", prompt=[1] * 200, max_tokens=1, cache_salt=secrets.token_hex(8))
+        for _ in split.decodes
+    ]
+    return all(done["usage"]["prompt_tokens_details"]["cached_tokens"] for done in answers)
+
+
 def busy_decode(split):
     listed = split.router.request("GET", "/workers").json()["workers"]
     loads = {worker["url"]: worker["requests"] for worker in listed}
@@ -50,6 +60,7 @@ def test_no_token_is_wrong_and_no_block_is_lost(split, fault_seed):
         | {"logprobs": 1, "return_token_ids": True, "ignore_eos": True}
         for _ in range(2)
     )
+    wait_for(lambda: can_pull(split), 30)
     trap = set_trap(split, stage, chance)
     with (
         ThreadPoolExecutor(2) as threads,
