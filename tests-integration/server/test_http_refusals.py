@@ -128,3 +128,8 @@ def test_a_prompt_far_over_the_context_is_not_tokenized_to_its_end(tiny, path):
     prompt = text if field == "prompt" else [{"role": "user", "content": text}]
     message = refusal(tiny, path, json.dumps(BODIES.get(path, {}) | {field: prompt}))
     assert "has over" in message and f"the context is {TINY_CONTEXT}" in message
+
+
+def test_a_huge_tool_description_is_not_tokenized_to_its_end(tiny):
+    tool = {"type": "function", "function": {"name": "f", "description": "many words " * 50_000}}
+    assert "has over" in refusal(tiny, CHAT, json.dumps(BODIES[CHAT] | {"tools": [tool]}))

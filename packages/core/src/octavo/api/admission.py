@@ -8,7 +8,7 @@ from typing import Any
 from octavo.engine.messages import EngineInfo, Submit
 from octavo.models.generation import GenerationDefaults
 from octavo.text.grammar import to_lark
-from octavo.text.tokenizer import Tokenizer
+from octavo.text.tokenizer import Tokenizer, too_long
 from octavo_protocol import OctavoError, Request, SamplingParams
 
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -68,11 +68,7 @@ class Admission:
         context = self._info.max_context
         room = context - prompt_tokens
         if room < (0 if params.max_tokens == 0 else 1):
-            raise OctavoError.invalid(
-                f"prompt has {prompt_tokens} tokens; the context is {context}, answer included. "
-                "Shorten it or raise --max-context.",
-                "prompt",
-            )
+            raise too_long(prompt_tokens, context)
         if params.min_tokens > room:
             raise OctavoError.invalid(
                 f"min_tokens is {params.min_tokens}, but a prompt of {prompt_tokens} tokens leaves {room} "

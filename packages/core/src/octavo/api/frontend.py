@@ -20,7 +20,7 @@ from octavo.models.folder import find_model
 from octavo.models.generation import GenerationDefaults
 from octavo.text.grammar import check_grammar
 from octavo.text.style import ChatStyle, recognise
-from octavo.text.tokenizer import Tokenizer
+from octavo.text.tokenizer import MOST_TOKENS_OVER, Tokenizer, too_long
 from octavo_protocol import ErrorCode, ErrorInfo, OctavoError, Request, SamplingParams, StructuredOutputs
 
 Prompt = str | Sequence[int]
@@ -60,6 +60,8 @@ class Frontend:
                 Tokenizer(self.folder, settings.chat_template, trusted) if has_tokenizer else None
             )
             self.info = self._link.wait_until_ready()
+            if self._tokenizer:
+                self._tokenizer.context = self.info.max_context
             self._admission = Admission(self.info, GenerationDefaults.read(self.folder), self._tokenizer)
             # Reading a vocabulary holds the engine's GIL for a moment: a server spends it before any stream.
             if own_process and self._tokenizer and self._admission.eos_tokens:
@@ -95,6 +97,8 @@ class Frontend:
                 raise OctavoError.invalid("a prompt is a string or a list of token ids.", "prompt") from None
         if not ids:
             raise OctavoError.invalid("the prompt is empty. Send at least one token.", "prompt")
+        if len(ids) > self.info.max_context + MOST_TOKENS_OVER:  # Validating them would hold the GIL.
+            raise too_long(len(ids), self.info.max_context)
         try:
             sampling = self._compile(params or SamplingParams())
             return Request(prompt_token_ids=tuple(ids), sampling=sampling, **fields)

@@ -8,6 +8,10 @@ from typing import Any
 from octavo.text.messages import normalize_messages
 from octavo_protocol import OctavoError
 
+MOST_TOKENS_OVER = 1 << 18
+"""A prompt that is less far over the context is refused with its exact count."""
+_PIECE = 1 << 15
+
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -35,6 +39,14 @@ _RESERVED_TEMPLATE_ARGUMENTS = frozenset(
 )
 
 
+def too_long(tokens: int | str, context: int) -> OctavoError:
+    return OctavoError.invalid(
+        f"prompt has {tokens} tokens; the context is {context}, answer included. "
+        "Shorten it or raise --max-context.",
+        "prompt",
+    )
+
+
 class Tokenizer:
     """Safe to use from several threads."""
 
@@ -60,6 +72,8 @@ class Tokenizer:
             if token.special or (token.content.startswith("<") and token.content.endswith(">"))
         }
         """Those that llguidance matches by id and never by text."""
+        self.context: int | None = None
+        """If set, a text that is far longer is refused before it is tokenized whole."""
         self._bytes: dict[int, bytes] = {}
         self._anchor: list[int] = self.hf.encode("a", add_special_tokens=False)
         self._adds_bos: bool = self.hf.encode("a")[:1] == [self.hf.bos_token_id]
@@ -80,6 +94,7 @@ class Tokenizer:
             raise OctavoError.invalid(
                 f"the text has half of a surrogate pair at character {error.start}. Send valid Unicode."
             ) from None
+        self._refuse_if_huge(text)
         ids: list[int] = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         written_and_added = self._adds_bos and ids[:2] == [self.hf.bos_token_id] * 2
         return ids[1:] if add_special_tokens and written_and_added else ids
@@ -125,6 +140,18 @@ class Tokenizer:
         if known is None:
             known = self._bytes[token] = self._find_bytes(token)
         return known
+
+    def _refuse_if_huge(self, text: str) -> None:
+        """Counts piece by piece, because megabytes at once take seconds and gigabytes."""
+        if self.context is None or len(text) * 4 <= MOST_TOKENS_OVER:  # A character is at most four tokens.
+            return
+        limit, tokens = self.context + MOST_TOKENS_OVER, 0
+        for start in range(0, len(text), _PIECE):
+            tokens += len(
+                self.hf.encode(text[start : start + _PIECE], add_special_tokens=False, verbose=False)
+            )
+            if tokens > limit:
+                raise too_long(f"over {limit}", self.context)
 
     def _find_bytes(self, token: int) -> bytes:
         if token >= self.size:

@@ -8,7 +8,6 @@ from pydantic import Field, NonNegativeInt
 from octavo.api.chat import PreparedChat, prepare_chat
 from octavo.server.dialects.base import Body, Closed, Extensions, Items, Label, Open, Tools
 from octavo.server.dialects.blocks import Block, add_turn, function_tool
-from octavo.server.dialects.length import check_chat
 from octavo.server.errors import Json
 from octavo.server.exchange import Exchange
 from octavo_protocol import OctavoError, SamplingParams
@@ -120,7 +119,6 @@ class CountBody(Body):
     def prepare(self, exchange: Exchange, params: SamplingParams, fields: Json) -> PreparedChat:
         exchange.skipped += self._skipped()
         messages = self._conversation()
-        check_chat(exchange.service.frontend, messages)
         arguments: Json = {}
         if self.thinking:
             arguments["enable_thinking"] = self.thinking.type != "disabled"

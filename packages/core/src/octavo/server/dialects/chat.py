@@ -9,7 +9,6 @@ from octavo.api.chat import PreparedChat, prepare_chat
 from octavo.api.completion import Choice, gather
 from octavo.api.streams import Tagged
 from octavo.server.dialects.base import Body, Items, Open, Tools
-from octavo.server.dialects.length import check_chat
 from octavo.server.dialects.openai import (
     HARMLESS,
     ChoicesBody,
@@ -63,7 +62,6 @@ class Conversation(Body):
             include={"add_generation_prompt", "continue_final_message"}, exclude_none=True
         )
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        check_chat(exchange.service.frontend, messages)
         return prepare_chat(
             exchange.service.frontend,
             messages,

@@ -11,7 +11,6 @@ from octavo.api.completion import gather
 from octavo.api.frontend import Frontend, Prompt
 from octavo.api.streams import Tagged
 from octavo.server.dialects.base import Items, TokenIds
-from octavo.server.dialects.length import check_prompt
 from octavo.server.dialects.openai import HARMLESS, ChoicesBody, ChoicesReply, TopCount, finite, token_text
 from octavo.server.errors import Json
 from octavo.server.exchange import Exchange
@@ -53,8 +52,6 @@ class CompletionsReply(ChoicesReply):
             prompt_logprobs=body.logprobs if body.echo else None,
         )
         self._prompts = prompts = body.prompts()
-        for prompt in prompts:
-            check_prompt(frontend, prompt)
         if not body.add_special_tokens:
             prompts = [frontend.tokenizer.encode(p, False) if isinstance(p, str) else p for p in prompts]
         fields = body.request_fields(exchange)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 
 from octavo.api.chat import prepare_chat
 from octavo.server.dialects.blocks import Block, BlocksReply, add_turn
-from octavo.server.dialects.length import check_chat
 from octavo.server.dialects.openai import effort_arguments, logprob_entries
 from octavo.server.dialects.responses_body import ResponsesBody
 from octavo.server.errors import Json, status_of
@@ -35,7 +34,6 @@ class ResponsesReply(BlocksReply):
             logprobs=body.top_logprobs if self._with_logprobs else None,
         )
         messages = body.with_instructions(self._conversation)
-        check_chat(service.frontend, messages)
         prepared = prepare_chat(
             service.frontend,
             messages,

@@ -3,7 +3,6 @@
 from octavo.api.frontend import Frontend
 from octavo.server.dialects.base import Body, Items, TokenIds
 from octavo.server.dialects.chat import Conversation, Message
-from octavo.server.dialects.length import check_prompt
 from octavo.server.errors import Json
 from octavo.server.exchange import Exchange
 from octavo_protocol import OctavoError, SamplingParams
@@ -35,7 +34,6 @@ def tokenize(exchange: Exchange, body: TokenizeBody) -> Json:
     if body.prompt is not None:
         if of_chat := body.model_fields_set & Conversation.model_fields.keys() - {"model"}:
             raise OctavoError.invalid(f"{min(of_chat)} goes with messages, not with prompt.", min(of_chat))
-        check_prompt(frontend, body.prompt)
         ids = frontend.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
     elif body.add_special_tokens:
         raise OctavoError.invalid(
