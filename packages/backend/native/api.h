@@ -75,6 +75,9 @@ struct Readout {
 
 EXPORT int octavo_supports(const char* instruction_set);
 
+// Makes the system back these bytes now. Their contents stay, even while another thread writes them.
+EXPORT void octavo_touch(char* data, int64_t size);
+
 EXPORT Pool* octavo_pool_new(int threads);  // Null if the system refuses that many.
 EXPORT void octavo_pool_free(Pool*);
 EXPORT Program* octavo_program_new(Pool*);

@@ -132,6 +132,10 @@ Program* octavo_program_new(Pool* pool) { return new Program{pool, pool->threads
 void octavo_program_free(Program* program) { delete program; }
 void octavo_program_run(Program* program, int rows) { program->pool->run(*program, rows); }
 
+void octavo_touch(char* data, int64_t size) {
+    for (int64_t i = 0; i < size; i += 4096) __atomic_fetch_add(static_cast<volatile char*>(data + i), 0, __ATOMIC_RELAXED);
+}
+
 // Asked of the generic build, which runs anywhere.
 int octavo_supports(const char* instruction_set) {
     std::string name = instruction_set;

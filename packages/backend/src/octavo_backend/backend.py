@@ -96,6 +96,9 @@ class Backend:
         """Called once by the thread that will run the ops."""
         torch.set_num_threads(self.threads)
 
+    def expect_weights(self, size: int) -> None:
+        """A hint, seconds before loading starts, that about so many bytes will come. It must not wait."""
+
     def free_memory(self) -> int:
         return host.free_memory()
 

@@ -1,5 +1,6 @@
 """The ops of the `cpu` backend, as calls into the kernels."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ from octavo_protocol import ErrorCode, KVLayout, OctavoError
 
 KERNEL_VERSION = 1
 """Raise it with any change to the kernels that changes a bit."""
+_MOST_TOUCHED_EARLY = 1 << 30  # The hint may be too high, and what is touched stays taken.
 
 
 class CpuBackend(Backend):
@@ -45,6 +47,12 @@ class CpuBackend(Backend):
 
     def enter_thread(self) -> None:
         """Nothing to do: the kernels have their own threads, and a step gives torch's none to wake."""
+
+    def expect_weights(self, size: int) -> None:
+        # In a virtual machine, the first touch of memory can be most of the loading time.
+        first = self._weights.expect(min(size, _MOST_TOUCHED_EARLY, self.free_memory() // 4))
+        touch = self._native.octavo_touch
+        threading.Thread(target=lambda: touch(first.ctypes.data, len(first)), daemon=True).start()
 
     def bucket(self, tokens: int, most: int) -> int:
         # The kernels skip padding, so one recording serves every size.

@@ -69,6 +69,7 @@ class Readout(ctypes.Structure):
 _VIEW, _PACKED, _CACHE = (ctypes.POINTER(kind) for kind in (View, Packed, LayerCache))
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "supports": (c_int32, c_char_p),
+    "touch": (None, c_void_p, c_int64),
     "pool_new": (c_void_p, c_int32),
     "pool_free": (None, c_void_p),
     "program_new": (c_void_p, c_void_p),

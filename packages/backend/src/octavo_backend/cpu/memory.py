@@ -40,6 +40,11 @@ class Arena:
     def __init__(self) -> None:
         self._rest: Bytes = np.empty(0, np.uint8)
 
+    def expect(self, size: int) -> Bytes:
+        """The bytes that the next pieces will come from."""
+        self._rest = reserve(size + _CHUNK)
+        return self._rest[:size]
+
     def take(self, size: int) -> Bytes:
         if size > len(self._rest):
             self._rest = reserve(max(size, _CHUNK))

@@ -1,4 +1,4 @@
-"""Every engine setting, declared once. Keywords, flags, variables and YAML keys all come from these fields."""
+"""Every engine setting, declared once. Keywords, flags, variables and YAML keys all come from here."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self

@@ -13,7 +13,6 @@ from rich.progress import Progress
 from octavo.config import plugins
 from octavo.config.settings import EngineSettings
 from octavo.engine.blocks import BlockTables
-from octavo.engine.devices import choose_backend
 from octavo.engine.engine import Engine
 from octavo.engine.messages import EngineInfo
 from octavo.engine.runner import Runner
@@ -33,12 +32,11 @@ log = logging.getLogger(__name__)
 
 
 def build_engine(
-    folder: Path, settings: EngineSettings, on_layer: Callable[[], None] = lambda: None
+    folder: Path, settings: EngineSettings, backend: Backend, on_layer: Callable[[], None] = lambda: None
 ) -> Engine:
     """`on_layer` is called as the weights load, and may raise to give up."""
     policy = plugins.load_plugin(plugins.SCHEDULERS, settings.scheduler, "scheduler")()
     new_pool = plugins.load_plugin(plugins.KV_STORES, settings.kv_store, "KV store")
-    backend = choose_backend(settings.device)(settings.threads)
     config, spec = read_config(folder, settings.trust_remote_code)
     dtype, digest = _dtype(config, settings.dtype), WeightsDigest(folder, settings)
     model: Model

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 
 from octavo.config.process import collect_garbage_seldom
 from octavo.engine.link import Inbox
+from octavo_protocol import OctavoError
 
 
 class _Parent:
@@ -44,9 +45,16 @@ def main() -> None:
     inbox = Inbox()
     threading.Thread(target=parent.listen, args=[inbox], daemon=True).start()
 
-    from octavo.engine.serve import serve
+    from octavo.engine.devices import open_backend
 
-    serve(folder, settings, inbox, parent.put_nowait, threading.Event())
+    try:
+        backend = open_backend(folder, settings)
+    except OctavoError as error:
+        parent.put_nowait(error.info)
+    else:
+        from octavo.engine.serve import serve
+
+        serve(folder, settings, backend, inbox, parent.put_nowait, threading.Event())
     sys.exit(1)
 
 

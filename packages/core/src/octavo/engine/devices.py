@@ -1,12 +1,24 @@
 """Choosing a backend among the installed ones."""
 
 import logging
+from pathlib import Path
 
 from octavo.config import plugins
+from octavo.config.settings import EngineSettings
+from octavo.models.folder import weight_files
 from octavo_backend import Backend
 from octavo_protocol import ErrorCode, OctavoError
 
 log = logging.getLogger(__name__)
+
+
+def open_backend(folder: Path, settings: EngineSettings) -> Backend:
+    """Call it before importing transformers, so that the backend can prepare during those seconds."""
+    backend = choose_backend(settings.device)(settings.threads)
+    if settings.load_format == "auto":
+        files = [folder / name for name in weight_files(folder)]
+        backend.expect_weights(sum(file.stat().st_size for file in files if file.exists()))
+    return backend
 
 
 def choose_backend(device: str) -> type[Backend]:

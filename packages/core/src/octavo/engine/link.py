@@ -47,13 +47,16 @@ class _Link:
 class EngineThread(_Link):
     def __init__(self, folder: Path, settings: EngineSettings, receive: Callable[[Report], None]) -> None:
         super().__init__(receive)
+        from octavo.engine.devices import open_backend
+
+        backend = open_backend(folder, settings)
         # Both import much of transformers, which must not race with the caller's import of the tokenizer.
         from octavo.engine.serve import serve
         from octavo.models.config import read_config
 
         read_config(folder, settings.trust_remote_code)
         self._closed = threading.Event()
-        arguments = (folder, settings, self._inbox, self._deliver, self._closed)
+        arguments = (folder, settings, backend, self._inbox, self._deliver, self._closed)
         self._thread = threading.Thread(target=serve, args=arguments, name="octavo-engine", daemon=True)
         self._thread.start()
 

@@ -28,6 +28,7 @@ from octavo.engine.messages import (
     Vocabulary,
 )
 from octavo.engine.transfer.transfers import Transfers
+from octavo_backend import Backend
 from octavo_protocol import ErrorCode, ErrorInfo, OctavoError
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 def serve(
     folder: Path,
     settings: EngineSettings,
+    backend: Backend,
     inbox: Inbox,
     deliver: Callable[[EngineInfo | Report], None],
     closed: threading.Event,
@@ -47,7 +49,7 @@ def serve(
     grammars = Grammars(lambda compiled: inbox.put([compiled]))
     try:
         with torch.no_grad(), contextlib.ExitStack() as cleanup:
-            engine = build_engine(folder, settings, give_up_if_closed)
+            engine = build_engine(folder, settings, backend, give_up_if_closed)
             transfers = Transfers(engine, settings, inbox, cleanup)
             deliver(transfers.info)
             while (commands := _take_commands(inbox, transfers.pause)) is not None:
