@@ -124,7 +124,7 @@ def main():
     args = parser.parse_args()
     if args.seconds < 8:
         parser.error("--seconds must be at least 8, to see whether memory grows")
-    flags = ["--max-running", args.streams, "--kv-cache-size", "4MiB", "--response-store-size", "256KiB"]
+    flags = ["--max-running", args.streams, "--kv-cache-size", "1MiB", "--response-store-size", "256KiB"]
     with tiny_server(*flags) as server:
         soak, memory = asyncio.run(run(server, args))
         server.wait_until_idle()
