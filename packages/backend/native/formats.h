@@ -94,7 +94,15 @@ struct Bfloat16 : FloatWords {
     static constexpr int WORDS = 2;
     static INLINE Vec weights(const char* step, int vector, int word) {
         BitVec pairs = (BitVec)load(step + vector * LANES * 4);
-        return (Vec)(word ? pairs & 0xffff0000 : pairs << 16);
+        if (!word) return (Vec)(pairs << 16);
+#if defined __AVX2__ && !defined __AVX512F__
+        // The mask stays in memory: a full tile needs all 16 registers.
+        static const BitVec HIGH = 0xffff0000 + BitVec{};
+        asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(HIGH));
+        return (Vec)pairs;
+#else
+        return (Vec)(pairs & 0xffff0000);
+#endif
     }
 #endif
 };
