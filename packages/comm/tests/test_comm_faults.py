@@ -70,7 +70,7 @@ def test_the_source_learns_of_a_killed_puller(holder, start_peer, transport, scr
 def test_a_frozen_puller_holds_the_source_back_until_the_deadline(holder, start_peer, transport):
     ticket = f"serve:0:frozen-{transport}"
     puller = start_peer(
-        "pull", transport=transport, address=holder.address, ticket=ticket, count=2000, timeout=2
+        "pull", transport=transport, address=holder.address, ticket=ticket, count=2000, timeout=5
     )
     puller.tell("go")
     puller.expect("progress")
