@@ -3,6 +3,8 @@
 import contextlib
 import queue
 import secrets
+import shutil
+import subprocess
 import threading
 import time
 
@@ -12,6 +14,8 @@ from transfer_tools import BLOCK_BYTES, engine, prompt, request, run, wait_for
 from octavo.engine.messages import Abort
 from octavo.engine.runner import Runner
 from octavo.engine.transfer import peers
+from octavo_backend import Backend
+from octavo_backend.cpu import CpuBackend
 from octavo_protocol import HandOver, Start
 
 LONG = prompt(0, 200)
@@ -119,3 +123,36 @@ def test_inexact_kv_crosses_backends_and_says_so(tiny_llama, expected, caplog):
     assert (tokens, cached) == (expected[0], 192)
     assert logprobs == pytest.approx(expected[1], abs=1e-3)
     assert "allow_inexact_kv" in caplog.text
+
+
+@pytest.mark.parametrize(("size", "lender", "cached"), [(7, True, 192), (7, False, 189), (128, True, 128)])
+def test_inexact_kv_crosses_block_sizes(tiny_llama, expected, monkeypatch, size, lender, cached):
+    monkeypatch.setattr(Backend, "block_size", size)
+    monkeypatch.setattr(CpuBackend, "block_size", 16)
+    monkeypatch.setattr(peers, "_WINDOW_BLOCKS", 45)  # So that pulls end in the middle of blocks.
+    odd, usual = {"device": "reference"}, {"device": "cpu"}
+    with (
+        engine(tiny_llama, role="prefill", allow_inexact_kv=True, **(odd if lender else usual)) as prefill,
+        engine(tiny_llama, role="decode", allow_inexact_kv=True, **(usual if lender else odd)) as decode,
+    ):
+        (tokens, logprobs), pulled = run(decode, LONG, hand_over=lend(prefill, LONG)[1])
+        assert decode.stats.kv_transfer_failures == 0
+    assert (tokens, pulled) == (expected[0], cached)
+    assert logprobs == pytest.approx(expected[1], abs=1e-3)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+@pytest.mark.parametrize(("trusted", "cached"), [("own", 192), ("other", 0)])
+def test_kv_over_tls_needs_a_trusted_certificate(tiny_llama, expected, tmp_path, trusted, cached):
+    for name in ("own", "other"):
+        command = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key"
+        command += f" -out {name}.pem"
+        subprocess.run([*command.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True)
+    tls = {"kv_tls_cert": tmp_path / "own.pem", "kv_tls_key": tmp_path / "own.key"}
+    with (
+        engine(tiny_llama, role="prefill", transport="grpc", **tls) as prefill,
+        engine(tiny_llama, role="decode", transport="grpc", kv_tls_ca=tmp_path / f"{trusted}.pem") as decode,
+    ):
+        keys, hand_over = lend(prefill, LONG)
+        assert run(decode, LONG, hand_over=hand_over) == (expected, cached)
+        prefill.abort(keys)

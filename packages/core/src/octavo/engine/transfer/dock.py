@@ -6,23 +6,21 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from octavo.engine.engine import Engine
 from octavo.engine.link import Inbox
 from octavo.engine.messages import Call
-
-Bytes = NDArray[np.uint8]
-"""A row for each block, in the canonical layout."""
+from octavo.engine.transfer.wire import Bytes, Wire
 
 
 class Dock:
     """The pool belongs to the engine's thread. Other threads copy the blocks that it holds for them."""
 
-    def __init__(self, engine: Engine, inbox: Inbox) -> None:
+    def __init__(self, engine: Engine, inbox: Inbox, by_token: bool) -> None:
         self.scheduler = engine.scheduler
         self.pool = engine.scheduler.tables.pool
         self.layout = engine.info.kv_layout
+        self.wire = Wire(self.layout, by_token)
         self._cache = engine.runner.cache
         self._inbox = inbox
         self._unsettled: deque[tuple[int, Callable[[], object]]] = deque()

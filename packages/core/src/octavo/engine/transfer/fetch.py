@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
+from octavo.engine.sequence import Sequence
 from octavo.engine.transfer.dock import Dock
 from octavo.engine.transfer.peers import Peers, Signal
 from octavo.engine.transfer.tiers import Tiers
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Fetch:
+    sequence: Sequence
     found: list[int]
     """The blocks before those that are fetched."""
     reserved: list[int]
@@ -48,9 +50,11 @@ class Fetch:
             )
 
     def _pull(self, dock: Dock, peers: Peers, hand_over: HandOver) -> None:
-        for piece in peers.pull(hand_over, self.names[self.filled :], self.signal):
-            dock.fill(self.reserved[self.filled : self.filled + len(piece)], piece)
-            self.filled += len(piece)
+        blocks = range(len(self.found) + self.filled, len(self.found) + len(self.names))
+        names = dock.wire.names(self.sequence, blocks, [])
+        for arrived in dock.wire.join(peers.pull(hand_over, names, self.signal)):
+            dock.fill(self.reserved[self.filled : self.filled + len(arrived)], arrived)
+            self.filled += len(arrived)
 
     def _read(self, dock: Dock, tiers: Tiers) -> None:
         """Each reader takes one run of the blocks."""

@@ -120,7 +120,9 @@ class Fetcher:
     def _start(self, sequence: Sequence, found: list[int], names: list[BlockHash]) -> None:
         self._pool.share(found)
         readers = 1 if self._fetching or self._dock.scheduler.stats.running else IDLE_READERS
-        fetch = Fetch(found, self._pool.allocate(len(names)), names, self._hand_overs.get(sequence), readers)
+        fetch = Fetch(
+            sequence, found, self._pool.allocate(len(names)), names, self._hand_overs.get(sequence), readers
+        )
         self._fetching[sequence] = fetch
         self._held += len(found) + len(names)
 

@@ -21,7 +21,9 @@ class _Lease:
     ticket: str
     sequence: Sequence
     blocks: list[int] = field(default_factory=list)
+    names: list[BlockHash] = field(default_factory=list)
     ready: dict[BlockHash, int] = field(default_factory=dict)
+    """For each piece that can be sent, its place among the pieces of `blocks`."""
     complete: bool = False
     """Whether no more blocks will become ready."""
     ended: bool = False
@@ -75,17 +77,18 @@ class Lender:
         self._news.append(Update(key, 0, [], lease.sequence.opening))
 
     def _hold_more(self, lease: _Lease) -> None:
-        names = lease.sequence.hashes[len(lease.blocks) :]
-        blocks = self._dock.pool.match(names)
+        first, wire = len(lease.blocks), self._dock.wire
+        blocks = self._dock.pool.match(lease.sequence.hashes[first:])
         self._dock.pool.share(blocks)
         lease.blocks += blocks
         if blocks or lease.sequence.finished:
-            found = dict(zip(names, blocks, strict=False))
+            names = wire.names(lease.sequence, range(first, len(lease.blocks)), lease.names)
+            found = {name: place for place, name in enumerate(names, first * wire.per_block)}
             self._dock.once_settled(functools.partial(self._offer, lease, found, lease.sequence.finished))
 
-    def _offer(self, lease: _Lease, blocks: dict[BlockHash, int], complete: bool) -> None:
+    def _offer(self, lease: _Lease, pieces: dict[BlockHash, int], complete: bool) -> None:
         with self._changed:
-            lease.ready |= blocks
+            lease.ready |= pieces
             lease.complete = complete
             lease.last_use = time.monotonic()
             self._changed.notify_all()
@@ -109,17 +112,22 @@ class Lender:
             raise OctavoError(ErrorCode.KV_TRANSFER_FAILED, "the lease has expired or was cancelled.")
         if not start:
             demand.on_cancel(self._wake)
-        names = demand.names[start : start + len(into) // self._dock.layout.block_bytes]
+        wire = self._dock.wire
+        names = demand.names[start : start + len(into) // wire.layout.block_bytes]
         with self._changed:
             self._changed.wait_for(
                 lambda: names[0] in lease.ready or lease.complete or lease.ended or demand.cancelled
             )
             count = next((at for at, name in enumerate(names) if name not in lease.ready), len(names))
-            blocks = [lease.ready[name] for name in names[:count]]
+            places = [lease.ready[name] for name in names[:count]]
             lease.last_use = time.monotonic()
-        if not blocks:
+        if not places:
             return 0
-        data = self._dock.export(blocks)
+        if places != list(range(places[0], places[0] + count)):
+            raise OctavoError.invalid("a lease's blocks must be pulled in order.")
+        first, skipped = divmod(places[0], wire.per_block)
+        blocks = lease.blocks[first : places[-1] // wire.per_block + 1]
+        data = wire.split(self._dock.export(blocks))[skipped : skipped + count]
         # The blocks are let go only after this is set, so the copy is good unless it is.
         if lease.ended:
             return 0

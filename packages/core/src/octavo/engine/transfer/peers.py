@@ -2,9 +2,12 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
-from octavo.engine.transfer.dock import Bytes, Dock
+import numpy as np
+
+from octavo.engine.transfer.dock import Dock
+from octavo.engine.transfer.wire import Bytes
 from octavo_comm import Connection
 from octavo_kv_cache import BlockHash
 from octavo_protocol import ErrorCode, HandOver, OctavoError
@@ -39,12 +42,13 @@ class Peers:
         self._lock = threading.Lock()
 
     def pull(self, hand_over: HandOver, names: Sequence[BlockHash], signal: Signal) -> Iterator[Bytes]:
-        """The blocks in order, as they arrive. Each piece is good until the next is asked for."""
-        connection = self._connection(hand_over)
-        window = self._dock.buffer(min(len(names), self._dock.blocks_in(_WINDOW_BYTES), _WINDOW_BLOCKS))
+        """The wire's pieces in order, as they arrive. Each arrival is good until the next is asked for."""
+        connection, size = self._connection(hand_over), self._dock.wire.layout.block_bytes
+        window = np.empty((min(len(names), max(_WINDOW_BYTES // size, 1), _WINDOW_BLOCKS), size), np.uint8)
         for first in range(0, len(names), len(window)):
             wanted = names[first : first + len(window)]
-            yield from self._pull_window(connection, hand_over.ticket, wanted, window, signal)
+            if not (yield from self._pull_window(connection, hand_over.ticket, wanted, window, signal)):
+                return
 
     def release(self, hand_over: HandOver) -> None:
         """If this does not arrive, the lease expires."""
@@ -56,7 +60,8 @@ class Peers:
 
     def _pull_window(
         self, connection: Connection, ticket: str, names: Sequence[BlockHash], window: Bytes, signal: Signal
-    ) -> Iterator[Bytes]:
+    ) -> Generator[Bytes, None, bool]:
+        """Returns whether all came."""
         buffers = [row.data for row in window[: len(names)]]
         pull = connection.pull(
             ticket, names, buffers, timeout=_LONGEST_PULL, on_progress=lambda _: signal.raised.set()
@@ -73,10 +78,13 @@ class Peers:
                     yield window[taken:received]
                     taken = received
                 elif done:
+                    if self._dock.wire.by_token and not pull.error:
+                        return False  # The holder's last full block may end before ours does.
                     raise pull.error or _failure("the lease ended before all blocks had come")
                 elif not signal.raised.wait(self._timeout):
                     raise _failure(f"no block came for {self._timeout:g} s (kv_timeout)")
             pull.wait(self._timeout)  # A pull that ends well leaves its channel fit for the next.
+            return True
         finally:
             pull.cancel()
 

@@ -31,7 +31,7 @@ class Transfers:
         self.info = engine.info
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._dock = dock = Dock(engine, inbox)
+        self._dock = dock = Dock(engine, inbox, by_token=settings.allow_inexact_kv)
         self._lender = Lender(dock, settings.kv_lease)
         self._tiers = peers = None
         self._has_aborts = self._stalled = False
@@ -127,7 +127,7 @@ class Transfers:
     def _identity(self) -> octavo_comm.Identity:
         info = self.info
         return octavo_comm.Identity(
-            weights_id=info.weights_id, numerics_id=info.numerics_id, layout=info.kv_layout
+            weights_id=info.weights_id, numerics_id=info.numerics_id, layout=self._dock.wire.layout
         )
 
 

@@ -1,0 +1,46 @@
+"""The pieces in which KV travels between engines: whole blocks, or tokens if block sizes may differ."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.engine.sequence import Sequence
+from octavo_kv_cache import BlockHash, extend_hashes
+from octavo_protocol import KVLayout
+
+Bytes = NDArray[np.uint8]
+"""A row for each block or piece, in the canonical layout."""
+
+
+class Wire:
+    def __init__(self, own: KVLayout, by_token: bool) -> None:
+        self.by_token = by_token
+        self.layout = dataclasses.replace(own, block_size=1) if by_token else own
+        self.per_block = own.block_size // self.layout.block_size
+        self._block_size = own.block_size
+
+    def names(self, sequence: Sequence, blocks: range, known: list[BlockHash]) -> list[BlockHash]:
+        """Of the pieces of these blocks. `known` keeps the work of earlier calls for this sequence."""
+        if not self.by_token:
+            return sequence.hashes[blocks.start : blocks.stop]
+        extend_hashes(known, sequence.root, sequence.tokens[: blocks.stop * self._block_size], 1)
+        return known[blocks.start * self.per_block : blocks.stop * self.per_block]
+
+    def split(self, blocks: Bytes) -> Bytes:
+        halves = blocks.reshape(len(blocks), 2 * self.layout.layers, self.per_block, -1)
+        return halves.swapaxes(1, 2).reshape(-1, self.layout.block_bytes)
+
+    def join(self, arrivals: Iterable[Bytes]) -> Iterator[Bytes]:
+        """Blocks, as soon as their pieces have arrived."""
+        left: Bytes = np.empty((0, self.layout.block_bytes), np.uint8)
+        for arrival in arrivals:
+            pieces = np.concatenate([left, arrival]) if len(left) else arrival
+            count = len(pieces) // self.per_block
+            left = pieces[count * self.per_block :].copy()
+            if count:
+                halves = pieces[: count * self.per_block].reshape(
+                    count, self.per_block, 2 * self.layout.layers, -1
+                )
+                yield halves.swapaxes(1, 2).reshape(count, -1)
