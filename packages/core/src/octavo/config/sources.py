@@ -73,7 +73,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise OctavoError.invalid(f"cannot read the settings in {path}: {error.strerror}.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise OctavoError.invalid(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if document is None:
+    if document is None or tree is None:
         return {}
     if not isinstance(document, dict):
         raise OctavoError.invalid(f"{path} must hold lines of the form `name: value`.")

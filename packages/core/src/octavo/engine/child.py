@@ -14,13 +14,15 @@ from octavo.engine.link import Inbox
 from octavo_protocol import OctavoError
 
 
-class _Parent:
+class _Parent(logging.handlers.QueueHandler):
+    """Also a log handler: records go to the parent, which alone writes the log."""
+
     def __init__(self, descriptor: int) -> None:
+        logging.Handler.__init__(self)  # There is no queue, as `enqueue` sends.
         self.connection = Connection(descriptor)
         self._lock = threading.Lock()
 
-    def put_nowait(self, message: object) -> None:
-        """Named for logging's QueueHandler: records go to the parent, which alone writes the log."""
+    def enqueue(self, message: object) -> None:
         with self._lock, contextlib.suppress(OSError):
             self.connection.send(message)
 
@@ -39,7 +41,7 @@ def main() -> None:
     collect_garbage_seldom()
     parent = _Parent(int(sys.argv[1]))
     folder, settings, log_level = parent.connection.recv()
-    logging.basicConfig(format="%(message)s", handlers=[logging.handlers.QueueHandler(parent)])
+    logging.basicConfig(format="%(message)s", handlers=[parent])
     for name in ("octavo", "octavo_backend", "octavo_comm"):
         logging.getLogger(name).setLevel(log_level)
     inbox = Inbox()
@@ -50,11 +52,11 @@ def main() -> None:
     try:
         backend = open_backend(folder, settings)
     except OctavoError as error:
-        parent.put_nowait(error.info)
+        parent.enqueue(error.info)
     else:
         from octavo.engine.serve import serve
 
-        serve(folder, settings, backend, inbox, parent.put_nowait, threading.Event())
+        serve(folder, settings, backend, inbox, parent.enqueue, threading.Event())
     sys.exit(1)
 
 
