@@ -118,6 +118,15 @@ def test_a_call_that_is_cut_off_ends_with_length(tiny, max_tokens):
     assert tiny.stream(PATH, **body, max_tokens=max_tokens)[-2]["choices"][0]["finish_reason"] == "length"
 
 
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_finished(tiny):
+    schema = {"type": "object", "properties": {"c": {"const": "a END b"}}, "required": ["c"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    body = {"messages": HI, "tools": tools, "tool_choice": "required", "reasoning_effort": "none"}
+    [choice] = tiny.post(PATH, **body, stop=["END"], max_tokens=200)["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"c": "a '
+    assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", "END")
+
+
 def test_sdk_parses_a_pydantic_class(smol, openai_for):
     done = openai_for(smol).chat.completions.parse(model="smol", messages=ASK, response_format=Place, seed=0)
     assert isinstance(done.choices[0].message.parsed, Place)

@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -77,6 +79,8 @@ def test_a_whole_context_can_be_scored(llm):
         ([211], {}, "ids 0 to 210"),
         ([-1], {}, "greater than or equal to 0"),
         ([1.5], {}, "list of token ids"),
+        (b"hi", {}, "a prompt is a string"),
+        ({"prompt": "hi"}, {}, "a prompt is a string"),
         ("text", {}, "no tokenizer"),
         ([5], {"logit_bias": {999999: 5}}, "logit_bias has the token id 999999"),
         ([5], {"stop": "x"}, "no tokenizer"),
@@ -90,6 +94,25 @@ def test_a_bad_request_is_refused_and_starts_none_of_its_batch(llm, prompt, para
     assert caught.value.code == ErrorCode.INVALID_ARGUMENT
     assert len(llm.generate([[5]], GREEDY)[0].token_ids) == 12
     assert tokens_made_when_idle(llm) == before + 12
+
+
+@pytest.mark.parametrize("arguments", [({"prompt": "hi"},), (b"hi",), (5,), ([5], {"max_tokens": 2})])
+def test_arguments_of_the_wrong_type_are_refused(llm, arguments):
+    with pytest.raises(OctavoError, match=r"a prompt is|must be a SamplingParams"):
+        llm.generate(*arguments)
+
+
+def test_a_forked_child_is_refused_and_does_not_hang(llm):
+    if not (child := os.fork()):
+        status = 1
+        try:
+            signal.alarm(30)
+            llm.generate([[5]], GREEDY)
+        except OctavoError as error:
+            status = int("fork" not in error.message)
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_closing_a_stream_stops_its_work(llm):
@@ -135,6 +158,7 @@ def test_a_cache_too_small_for_the_context_says_so(llm, tiny_llama, caplog):
     [
         ({"device": "abacus"}, "unknown device 'abacus'. Choose one of .*cpu"),
         ({"scheduler": "lottery"}, "unknown scheduler"),
+        ({"max_running": 10**9}, "max_running"),
         ({"max_context": 401}, "400 positions"),
         ({"kv_cache_size": 1}, "less than one block"),
         ({"kv_cache_size": "1PiB"}, "are free"),

@@ -191,3 +191,21 @@ def test_the_fields_are_checked(outputs, words):
 def test_the_grammar_alone_decides_the_end(llm, name):
     with pytest.raises(OctavoError, match=name):
         llm.generate("x", SamplingParams(structured_outputs=StructuredOutputs(regex="a+"), **{name: 1}))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"enum": [2**53 + 1]}, {"const": {"id": [-(2**63) - 1]}}, {"minimum": 2**53 + 1, "maximum": 2**53 + 1}],
+)
+def test_an_integer_that_a_double_would_round_is_refused(answers, schema):
+    with pytest.raises(OctavoError) as caught:
+        answers(json={"type": "object" if "const" in schema else "integer", **schema})
+    assert caught.value.code == ErrorCode.INVALID_ARGUMENT
+
+
+def test_huge_bounds_hold(answers):
+    low, high = 2**62 + 1, 2**62 + 20_000
+    assert all(
+        low <= int(text) <= high
+        for text in answers(json={"type": "integer", "minimum": low, "maximum": high})
+    )

@@ -38,7 +38,7 @@ class BaseLLM:
         return self._frontend.tokenizer.encode(text)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        return self._frontend.tokenizer.decode(token_ids)
+        return self._frontend.tokenizer.detokenize(token_ids)
 
     def reset_prefix_cache(self) -> None:
         self._frontend.reset_prefix_cache()
@@ -48,8 +48,12 @@ class BaseLLM:
         self._finalizer()
 
     def _requests(self, prompts: Prompt | Iterable[Prompt], params: Params, **fields: Any) -> list[Request]:
-        given = [prompts] if isinstance(prompts, str) else list(prompts)
-        many = cast("list[Prompt]", [given] if given and isinstance(given[0], Integral) else given)
+        many: list[Any]
+        if isinstance(prompts, str | bytes | bytearray | Mapping) or not isinstance(prompts, Iterable):
+            many = [prompts]
+        else:
+            many = list(prompts)
+            many = [many] if many and isinstance(many[0], Integral) else many
         each = list(params) if isinstance(params, Sequence) else [params] * len(many)
         if len(each) != len(many):
             raise OctavoError.invalid(

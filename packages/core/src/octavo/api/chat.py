@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from octavo.api.frontend import Frontend, Messages
+from octavo.api.frontend import Frontend, Messages, check_params
 from octavo.text.conversation import fit_to_template
 from octavo.text.formats import END_THINK, THINK
 from octavo.text.grammar import check_grammar, to_lark
@@ -40,6 +40,7 @@ def prepare_chat(
     **request_fields: Any,
 ) -> PreparedChat:
     """Takes OpenAI's Chat Completions forms. Tokenizes and compiles, which can take a while."""
+    check_params(params)
     params = params or SamplingParams()
     given = dict(template_arguments or {})
     if "tools" in given:

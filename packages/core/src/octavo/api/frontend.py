@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import operator
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -29,6 +30,17 @@ Messages = Sequence[Mapping[str, Any]]
 log = logging.getLogger(__name__)
 
 
+def check_params(params: object) -> None:
+    if not isinstance(params, SamplingParams | None):
+        raise OctavoError.invalid(
+            f"params must be a SamplingParams, not a {type(params).__name__}.", "params"
+        )
+
+
+def _not_a_prompt() -> OctavoError:
+    return OctavoError.invalid("a prompt is a string or a list of token ids.", "prompt")
+
+
 class Frontend:
     """Safe to use from several threads. Nothing here waits for the engine, once it is built."""
 
@@ -47,6 +59,7 @@ class Frontend:
         self._on_failure = on_failure
         self._answers: dict[int, Answer] = {}
         self._open_choices = 0
+        self._process_id = os.getpid()
         self._keys = itertools.count()
         self._lock = threading.RLock()
         self._shared_vocabulary = False
@@ -88,13 +101,16 @@ class Frontend:
 
     def request(self, prompt: Prompt, params: SamplingParams | None = None, **fields: Any) -> Request:
         """Tokenizes text and compiles structured outputs, which can take a while. Ids stay as they are."""
+        check_params(params)
+        if isinstance(prompt, bytes | bytearray | Mapping):
+            raise _not_a_prompt()
         if isinstance(prompt, str):
             ids = self.tokenizer.encode(prompt) if prompt else []
         else:
             try:
                 ids = list(map(operator.index, prompt))
             except TypeError:
-                raise OctavoError.invalid("a prompt is a string or a list of token ids.", "prompt") from None
+                raise _not_a_prompt() from None
         if not ids:
             raise OctavoError.invalid("the prompt is empty. Send at least one token.", "prompt")
         if len(ids) > self.info.max_context + MOST_TOKENS_OVER:  # Validating them would hold the GIL.
@@ -107,6 +123,11 @@ class Frontend:
 
     def submit(self, requests: Sequence[Request], sinks: Iterable[Sink]) -> list[int]:
         """Starts all of the requests together, or raises and starts none. Returns keys for `abort`."""
+        if os.getpid() != self._process_id:
+            raise OctavoError(
+                ErrorCode.UNAVAILABLE,
+                "the engine's threads do not survive a fork. Load the model in this process.",
+            )
         submits = [self._admission.admit(next(self._keys), request) for request in requests]
         if any(submit.grammar for submit in submits):
             self._share_vocabulary()
@@ -132,6 +153,8 @@ class Frontend:
         self._link.send([ResetPrefixCache()])
 
     def close(self) -> None:
+        if os.getpid() != self._process_id:
+            return  # A forked child, at its exit, must leave its parent's engine alone.
         self._fail(ErrorInfo(code=ErrorCode.UNAVAILABLE, message="the engine was closed."))
         self._link.close()
 

@@ -31,3 +31,7 @@ def main() -> None:
         app(prog_name="octavo")
     except OctavoError as error:
         sys.exit(f"error: {error.message}")
+    except UnicodeDecodeError as error:
+        sys.exit(
+            f"error: the input is not valid {error.encoding}. Convert it, or set the locale to its encoding."
+        )

@@ -59,6 +59,11 @@ def _read_line() -> str:
         return input("> " if sys.stdin.isatty() else "").strip()
     except EOFError:
         return "/exit"
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        print()  # As in a shell, it drops the line and not the conversation.
+        return ""
 
 
 def _exchange(

@@ -10,7 +10,6 @@ from pydantic import (
     Field,
     FilePath,
     NonNegativeInt,
-    PositiveInt,
     model_validator,
 )
 
@@ -41,9 +40,9 @@ class EngineSettings(BaseModel):
     """Bytes, such as 512MiB. Default: from the free memory."""
     max_context: Annotated[int, Field(ge=2)] | None = None
     """Most tokens of prompt and answer together. Default: the model's, or what the cache holds."""
-    max_batch_tokens: PositiveInt | None = None
+    max_batch_tokens: Annotated[int, Field(ge=1, le=1 << 17)] | None = None
     """Most tokens in one step. Default: the device's choice."""
-    max_running: PositiveInt | None = None
+    max_running: Annotated[int, Field(ge=1, le=1 << 14)] | None = None
     """Most answers in progress at once. Default: the device's choice."""
     max_queued: NonNegativeInt | None = None
     """Most answers waiting beyond max_running; more are refused. Default: 4096 in a server, else no limit."""

@@ -32,6 +32,7 @@ _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DATE = rf"({_YEAR}-((0[13-9]|1[0-2])-\d\d|02-([01]\d|2[0-8]))|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _TIME = r"\d\d:\d\d:[0-5]\d[0-9.:Z+-]*"
 _REAL_DATES = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
+_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
@@ -54,7 +55,7 @@ def json_rule(schema: dict[str, Any], param: str) -> str:
     if "x-guidance" in schema:
         raise OctavoError.invalid(f"{param}: the keyword x-guidance is not supported. Remove it.", param)
     check_depth(schema, param)
-    whole = {**_with_real_dates(schema), "x-guidance": _JSON_OPTIONS}
+    whole = {**_tightened(schema, param), "x-guidance": _JSON_OPTIONS}
     return f"%json {json.dumps(whole, ensure_ascii=False, separators=(',', ':'))}"
 
 
@@ -102,20 +103,35 @@ def _reason(message: str) -> str:
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
 
 
-def _with_real_dates(schema: Any) -> Any:
+def _tightened(schema: Any, param: str) -> Any:
+    """Closes the gaps through which llguidance would let an invalid value."""
     if isinstance(schema, list):
-        return [_with_real_dates(item) for item in schema]
+        return [_tightened(item, param) for item in schema]
     if not isinstance(schema, dict):
         return schema
     copy = dict(schema)
     for keyword, value in schema.items():
         if keyword in _NAMED_SUBSCHEMAS and isinstance(value, dict):
-            copy[keyword] = {name: _with_real_dates(inner) for name, inner in value.items()}
+            copy[keyword] = {name: _tightened(inner, param) for name, inner in value.items()}
+        elif keyword in _BOUNDS and _has_huge_integer(value) and isinstance(value, int):
+            copy[keyword] = value + _BOUNDS[keyword] * (abs(value) >> 50)  # Inwards, past any rounding.
         elif keyword not in ("const", "enum"):
-            copy[keyword] = _with_real_dates(value)
+            copy[keyword] = _tightened(value, param)
+        elif _has_huge_integer(value):
+            raise OctavoError.invalid(
+                f"{param}: {keyword} has an integer beyond 2^53, which cannot be enforced. Use a string.",
+                param,
+            )
     if isinstance(schema.get("format"), str) and schema["format"] in _REAL_DATES:
         copy.setdefault("pattern", _REAL_DATES[schema["format"]])
     return copy
+
+
+def _has_huge_integer(value: object) -> bool:
+    """llguidance reads numbers as doubles."""
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_huge_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > 2**53
 
 
 def _own_grammar(source: str) -> str:

@@ -62,7 +62,10 @@ class Tokenizer:
                 f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}"
             ) from error
         if chat_template:
-            self.hf.chat_template = chat_template.read_text("utf-8-sig")
+            try:
+                self.hf.chat_template = chat_template.read_text("utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise OctavoError.invalid(f"cannot read {chat_template} as UTF-8: {error}.") from None
         self.size: int = max(self.hf.get_vocab().values()) + 1
         added = self.hf.added_tokens_decoder
         self.special_ids = frozenset(self.hf.all_special_ids) | {i for i in added if added[i].special}
@@ -104,6 +107,15 @@ class Tokenizer:
             list(ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
         )
         return text
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """`decode` for ids that come from a user."""
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self.size:
+                raise OctavoError.invalid(
+                    f"tokens has the id {token}; the vocabulary has ids 0 to {self.size - 1}.", "tokens"
+                )
+        return self.decode(ids)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_arguments: Any) -> list[int]:
         """The prompt for the assistant's next turn. The template alone decides on BOS."""

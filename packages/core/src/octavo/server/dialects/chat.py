@@ -147,7 +147,9 @@ class ChatReply(ChoicesReply):
         return choice
 
     def _ending(self, index: int, end: End | Choice) -> Json:
-        called = end.finish_reason == "stop" and self._parsers[index].made_calls
+        # The request's own stop may have cut a call in half, and a client would run it.
+        ended_by_itself = end.finish_reason == "stop" and end.stop_reason is None
+        called = ended_by_itself and self._parsers[index].made_calls
         return {
             "finish_reason": "tool_calls" if called else end.finish_reason,
             "stop_reason": end.stop_reason,

@@ -51,13 +51,7 @@ def tokenize(exchange: Exchange, body: TokenizeBody) -> Json:
 
 
 def detokenize(exchange: Exchange, body: DetokenizeBody) -> Json:
-    tokenizer = exchange.service.frontend.tokenizer
-    for token in (min(body.tokens, default=0), max(body.tokens, default=0)):
-        if not 0 <= token < tokenizer.size:
-            raise OctavoError.invalid(
-                f"tokens has the id {token}; the vocabulary has ids 0 to {tokenizer.size - 1}.", "tokens"
-            )
-    return {"prompt": tokenizer.decode(body.tokens)}
+    return {"prompt": exchange.service.frontend.tokenizer.detokenize(body.tokens)}
 
 
 def tokenizer_info(frontend: Frontend) -> Json:
