@@ -1,7 +1,7 @@
 """Many streams at once for a long time, with hang-ups and bad requests among them.
 
 Fails on any 5xx, on an answer that differs from its answer alone, on a block left over, or on memory
-that grows. The cache is small, so that its blocks are reused. Needs aiohttp, httpx and psutil.
+that grows. The cache is small, so that answers are preempted. Needs aiohttp, httpx and psutil.
 """
 
 import argparse
