@@ -19,7 +19,9 @@ def test_schemathesis_finds_no_server_error(start_tiny, tmp_path):
         command = ["schemathesis", "run", f"{server.ready().url}/openapi.json", "--max-time", "90"]
         options = ["--checks", "not_a_server_error", "--suppress-health-check", "all"]
         environment = os.environ | {"SCHEMATHESIS_HOOKS": "hooks.py"}
-        subprocess.run([*command, *options], cwd=tmp_path, env=environment, check=True)
+        # Each phase has its own time: coverage builds bodies of the largest size, and could use it all.
+        for phase in ("coverage", "fuzzing"):
+            subprocess.run([*command, *options, "--phases", phase], cwd=tmp_path, env=environment, check=True)
         # A stream that fails has had its 200 already, so the log is checked too.
         assert not re.search(r"status=5\d\d|Traceback", server.log)
         for route in ("completions", "chat/completions", "responses", "messages"):
