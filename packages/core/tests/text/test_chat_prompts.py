@@ -10,6 +10,10 @@ from octavo_protocol import ErrorCode, OctavoError
 HELLO = {"role": "user", "content": "Hello"}
 
 
+def encode_chat(tokenizer, messages, **arguments):
+    return tokenizer.encode(tokenizer.render_chat(messages, **arguments), add_special_tokens=False)
+
+
 @pytest.fixture(scope="module", params=[byte_level, byte_fallback])
 def tokenizer(request, tmp_path_factory):
     return Tokenizer(write_model(tmp_path_factory.mktemp("model"), request.param, PLAIN))
@@ -17,7 +21,7 @@ def tokenizer(request, tmp_path_factory):
 
 def test_there_is_one_bos_whoever_writes_it(tokenizer):
     bos = tokenizer.hf.bos_token_id
-    for ids in tokenizer.encode("Hello"), tokenizer.encode("<s>Hello"), tokenizer.encode_chat([HELLO]):
+    for ids in tokenizer.encode("Hello"), tokenizer.encode("<s>Hello"), encode_chat(tokenizer, [HELLO]):
         assert ids[0] == bos
         assert ids.count(bos) == 1
     assert bos not in tokenizer.encode("Hello", add_special_tokens=False)
@@ -29,7 +33,7 @@ def test_two_written_bos_stay_two(tokenizer):
 
 def test_a_chat_has_the_ids_that_transformers_gives_it(tokenizer):
     expected = tokenizer.hf.apply_chat_template([HELLO], add_generation_prompt=True)["input_ids"]
-    assert tokenizer.encode_chat([HELLO]) == expected
+    assert encode_chat(tokenizer, [HELLO]) == expected
 
 
 def test_parts_roles_and_missing_content_are_evened_out(tokenizer):
@@ -65,20 +69,20 @@ def test_the_last_message_can_be_continued(tokenizer):
 )
 def test_bad_messages_are_named(tokenizer, messages, words):
     with pytest.raises(OctavoError, match=words) as raised:
-        tokenizer.encode_chat(messages)
+        encode_chat(tokenizer, messages)
     assert raised.value.code == ErrorCode.INVALID_ARGUMENT
 
 
 def test_an_image_is_refused_and_not_dropped(tokenizer):
     with pytest.raises(OctavoError, match="image_url"):
-        tokenizer.encode_chat([{"role": "user", "content": [{"type": "image_url"}]}])
+        encode_chat(tokenizer, [{"role": "user", "content": [{"type": "image_url"}]}])
 
 
 def test_template_arguments_cannot_replace_the_template(tokenizer):
     with pytest.raises(OctavoError, match="chat_template"):
-        tokenizer.encode_chat([HELLO], chat_template="x")
+        encode_chat(tokenizer, [HELLO], chat_template="x")
 
 
 def test_a_model_without_a_template_says_what_to_do(tmp_path):
     with pytest.raises(OctavoError, match="--chat-template"):
-        Tokenizer(write_model(tmp_path)).encode_chat([HELLO])
+        encode_chat(Tokenizer(write_model(tmp_path)), [HELLO])

@@ -42,9 +42,9 @@ def build_engine(
     model: Model
     if spec:
         context = _wanted_context(spec, longest_context(config, spec.max_positions), settings.max_context)
-        model = _native(folder, config, spec, settings, backend, context, on_layer)
+        model = _native(folder, config, spec, settings, backend, getattr(torch, dtype), context, on_layer)
     else:
-        model = _fallback(folder, config, settings, backend)
+        model = _fallback(folder, config, settings, backend, dtype)
         context = _wanted_context(model.spec, model.spec.max_positions, settings.max_context)
 
     backend = model.backend
@@ -83,11 +83,11 @@ def _native(
     spec: DecoderSpec,
     settings: EngineSettings,
     backend: Backend,
+    dtype: torch.dtype,
     context: int,
     on_layer: Callable[[], None],
 ) -> Model:
     backend.enter_thread()
-    dtype: torch.dtype = getattr(torch, _dtype(config, settings.dtype))
     _check_fit(spec.parameters * dtype.itemsize, backend)
     tensors = RandomTensors() if settings.load_format == "random" else Checkpoint(folder)
     with _progress_bar() as bar:
@@ -100,7 +100,7 @@ def _native(
         return load_decoder(config, spec, Modules(tensors, backend, dtype), context, advance)
 
 
-def _fallback(folder: Path, config: Any, settings: EngineSettings, chosen: Backend) -> Model:
+def _fallback(folder: Path, config: Any, settings: EngineSettings, chosen: Backend, dtype: str) -> Model:
     # Here, because transformers' modelling code takes seconds to import.
     from octavo.models.fallback.loader import load_fallback
 
@@ -113,7 +113,7 @@ def _fallback(folder: Path, config: Any, settings: EngineSettings, chosen: Backe
     # transformers' ops cannot be captured, and their threads would compete with a backend's own.
     backend = Backend(settings.threads)
     backend.enter_thread()
-    return load_fallback(folder, config, settings, backend, _dtype(config, settings.dtype))
+    return load_fallback(folder, config, settings, backend, dtype)
 
 
 def _progress_bar() -> Progress:

@@ -117,11 +117,8 @@ class Tokenizer:
                 )
         return self.decode(ids)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_arguments: Any) -> list[int]:
-        """The prompt for the assistant's next turn. The template alone decides on BOS."""
-        return self.encode(self.render_chat(messages, **template_arguments), add_special_tokens=False)
-
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_arguments: Any) -> str:
+        """The prompt for the next turn. Encode it with no special tokens: the template decides on BOS."""
         if not self.has_chat_template:
             raise OctavoError.invalid(
                 "this model has no chat template. Send a plain prompt, or use --chat-template FILE.",
