@@ -31,6 +31,12 @@ struct Packed {
     Dtype dtype;
 };
 
+// As in backend.py. One whose `down` has no data changes nothing.
+struct LowRank {
+    Packed down, up;
+    int32_t first;
+};
+
 // One layer's blocks of 16 tokens, as [block][kv head][keys, values]. A head is padded to a multiple of 16.
 struct LayerCache {
     char* data;
@@ -100,6 +106,9 @@ EXPORT void octavo_gated_mlp(Program*, const View* x, const Packed* first, const
 EXPORT void octavo_moe(Program*, int most_rows, const View* x, const View* logits, const Routing*, const Packed* firsts,
                        const Packed* seconds, Activation, const View* staging, const View* inner, const View* results,
                        const View* out);
+// `changes` has `each` entries for each of the adapters. A slot that names none changes nothing.
+EXPORT void octavo_add_low_rank(Program*, const View* x, const int32_t* slots, const LowRank* changes, int adapters,
+                                int each, const View* out);
 
 // With a residual, x is first added to it, and the sum is what is normalized.
 // `head_stride` leads from one head's weight and bias to the next's: 0 if they share them.

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from octavo_backend import Norm
+from octavo_backend import LowRank, Norm
 from octavo_backend.cpu import CpuBackend, library
 from octavo_protocol import OctavoError
 
@@ -137,3 +137,22 @@ def test_an_instruction_set_that_is_not_here_is_refused(monkeypatch):
     monkeypatch.setenv(library.VARIABLE, "mmx")
     with pytest.raises(OctavoError, match="generic"):
         CpuBackend()
+
+
+@pytest.mark.parametrize("rank", [1, 8, 33])
+def test_each_row_adds_its_own_adapter(cpu, reference, dtype, rank):
+    matrices = [torch.randn(shape) / 4 for shape in [(rank, 601), (70, rank), (rank, 601), (21, rank)] * 2]
+    x, slots = torch.randn(60, 601), torch.tensor([0] * 30 + [2, -1, 1, 0, 2, 2] * 5, dtype=torch.int32)
+
+    def run(backend, rows, dtype):
+        w = backend.prepare_adapter(matrices, dtype)
+        adapters = [[LowRank(*w[0:2], 0), LowRank(*w[2:4], 79)], [], [LowRank(*w[4:6], 5)]]
+        out = torch.ones(len(x[rows]), 100)
+        backend.add_low_rank(x[rows], slots[rows], adapters, out)
+        return out
+
+    whole, expected = run(cpu, slice(None), dtype), run(reference, slice(None), torch.float32)
+    assert (whole - expected).norm() / expected.norm() < (1e-6 if dtype == torch.float32 else 1e-2)
+    assert torch.equal(whole == 1, expected == 1)
+    for rows in (slice(29, 30), slice(23, 35), slice(58, 60)):
+        assert torch.equal(run(cpu, rows, dtype), whole[rows])

@@ -1,6 +1,6 @@
 """What a device must do to run a model. The base classes do all of it in plain torch."""
 
-from octavo_backend.backend import Activation, Backend, Experts, Norm, Weight
+from octavo_backend.backend import Activation, Backend, Experts, LowRank, Norm, Weight
 from octavo_backend.cache import AttentionOptions, PagedCache, Spans
 from octavo_backend.routing import Routing
 from octavo_backend.sampling import Readout, Sample, Sampler, SamplingRule
@@ -10,6 +10,7 @@ __all__ = [
     "AttentionOptions",
     "Backend",
     "Experts",
+    "LowRank",
     "Norm",
     "PagedCache",
     "Readout",

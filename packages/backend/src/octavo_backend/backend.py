@@ -46,6 +46,15 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """What an adapter adds to a weight's outputs from `first` on: `up` of `down` of the input."""
+
+    down: Weight
+    up: Weight
+    first: int
+
+
+@dataclass(frozen=True)
 class Norm:
     """RMS norm over the last dimension, or layer norm if `centered`. Tensors are float32, on the device.
 
@@ -140,6 +149,10 @@ class Backend:
             seconds.append(self.prepare_weight([down], None, dtype))
         return Experts(firsts, seconds)
 
+    def prepare_adapter(self, matrices: Iterable[Tensor], dtype: torch.dtype) -> list[Weight]:
+        """For `LowRank`. Unlike a model's weights these come and go, and must then free their memory."""
+        return [self.prepare_weight([matrix], None, dtype) for matrix in matrices]
+
     def put(self, values: NDArray[np.int32], out: Tensor) -> None:
         """Sends host values to the start of `out`. Never part of a captured step."""
         out[: len(values)] = torch.from_numpy(values)
@@ -212,6 +225,19 @@ class Backend:
         return out
 
     # Ops in place
+
+    def add_low_rank(
+        self, x: Tensor, slots: Tensor, adapters: Sequence[Sequence[LowRank]], out: Tensor
+    ) -> None:
+        """Adds to each row of `out` the changes of `adapters[slot]`. Slots are int32, and -1 is no adapter.
+
+        One adapter's changes do not overlap. A captured step is captured again when `adapters` changes.
+        """
+        for slot in slots.unique().tolist():
+            rows = slots == slot
+            for change in adapters[slot] if slot >= 0 else ():
+                added = self.linear(self.linear(x[rows], change.down), change.up)
+                out[rows, change.first : change.first + change.up.outputs] += added
 
     def scale(self, x: Tensor, factor: float) -> None:
         x.mul_(factor)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from octavo_backend.backend import Activation, Backend, Experts, Norm, Weight
+from octavo_backend.backend import Activation, Backend, Experts, LowRank, Norm, Weight
 from octavo_backend.cpu import library
 from octavo_backend.cpu.cache import CpuCache
 from octavo_backend.cpu.library import ACTIVATIONS, DTYPES, MOST_EXPERTS, PANEL, Packed, Router, address, view
@@ -95,6 +95,14 @@ class CpuBackend(Backend):
                 "Use --device reference.",
             )
         return experts
+
+    def prepare_adapter(self, matrices: Iterable[Tensor], dtype: torch.dtype) -> list[Weight]:
+        # Its own arena, which goes when it does.
+        lasting, self._weights = self._weights, Arena()
+        try:
+            return super().prepare_adapter(matrices, dtype)
+        finally:
+            self._weights = lasting
 
     # These two use numpy: a step leaves the caches cold, and torch's dispatch then costs far more.
     def put(self, values: NDArray[np.int32], out: Tensor) -> None:
@@ -192,6 +200,21 @@ class CpuBackend(Backend):
     def gated_act(self, x: Tensor, kind: Activation) -> Tensor:
         gate, up = x.chunk(2, -1)
         return self._activate(gate, view(up), kind)
+
+    def add_low_rank(
+        self, x: Tensor, slots: Tensor, adapters: Sequence[Sequence[LowRank]], out: Tensor
+    ) -> None:
+        each = max(map(len, adapters), default=0)
+        table = (library.Change * (len(adapters) * each))()
+        for slot, changes in enumerate(adapters):
+            for place, change in enumerate(changes, slot * each):
+                down, up, first = change.down, change.up, change.first
+                fits = (down.inputs, down.outputs, down.data.dtype) == (x.shape[1], up.inputs, up.data.dtype)
+                if not (fits and 0 <= first <= out.shape[1] - up.outputs):
+                    raise ValueError(f"a change does not fit tensors of {x.shape[1]} and {out.shape[1]}")
+                table[place] = library.Change(_packed(down), _packed(up), first)
+        arguments = (view(x), address(slots, torch.int32), table, len(adapters), each, view(out))
+        self._runtime.launch(self._native.octavo_add_low_rank, len(x), *arguments)
 
     def scale(self, x: Tensor, factor: float) -> None:
         self._runtime.launch(self._native.octavo_scale, len(x), view(x), factor)

@@ -32,6 +32,10 @@ class Packed(ctypes.Structure):
     _fields_ = _fields((c_void_p, "data bias"), (c_int32, "outputs inputs dtype"))
 
 
+class Change(ctypes.Structure):
+    _fields_ = _fields((Packed, "down up"), (c_int32, "first"))
+
+
 class LayerCache(ctypes.Structure):
     _fields_ = _fields((c_void_p, "data"), (c_int32, "dtype"))
 
@@ -92,6 +96,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
         c_int32,
         *[_VIEW] * 4,
     ),
+    "add_low_rank": (None, c_void_p, _VIEW, c_void_p, ctypes.POINTER(Change), c_int32, c_int32, _VIEW),
     "norm": (None, c_void_p, _VIEW, _VIEW, c_void_p, c_void_p, c_int32, c_float, c_int32, _VIEW),
     "rope": (None, c_void_p, _VIEW, c_void_p, c_void_p, c_int32),
     "activate": (None, c_void_p, _VIEW, _VIEW, c_int32, _VIEW),
