@@ -2,6 +2,7 @@
 
 from octavo_backend.backend import Activation, Backend, Experts, LowRank, Norm, Weight
 from octavo_backend.cache import AttentionOptions, PagedCache, Spans
+from octavo_backend.quantized import Quantized, Scheme
 from octavo_backend.routing import Routing
 from octavo_backend.sampling import Readout, Sample, Sampler, SamplingRule
 
@@ -13,11 +14,13 @@ __all__ = [
     "LowRank",
     "Norm",
     "PagedCache",
+    "Quantized",
     "Readout",
     "Routing",
     "Sample",
     "Sampler",
     "SamplingRule",
+    "Scheme",
     "Spans",
     "Weight",
 ]

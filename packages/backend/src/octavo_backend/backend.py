@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from octavo_backend import host
 from octavo_backend.cache import PagedCache
+from octavo_backend.quantized import Quantized, Scheme, round_to_nearest
 from octavo_backend.routing import Routing
 from octavo_backend.sampling import Sampler
 from octavo_protocol import KVLayout
@@ -78,6 +79,8 @@ class Backend:
     """`device: auto` takes the available backend with the highest."""
     exact: ClassVar[bool] = False
     """Whether a row's bits are independent of the other rows, and of how a prompt was chunked."""
+    quantizations: ClassVar[tuple[Scheme, ...]] = ("int8", "int4", "fp8")
+    """The schemes that `quantize` takes."""
 
     device = torch.device("cpu")
     block_size = 16
@@ -141,12 +144,36 @@ class Backend:
         data = torch.cat([part.to(self.device, dtype) for part in parts])
         return Weight(data, None if bias is None else bias.to(self.device, dtype), *data.shape)
 
-    def prepare_experts(self, matrices: Iterable[Sequence[Tensor]], dtype: torch.dtype) -> Experts:
+    def quantize(self, matrix: Tensor, scheme: Scheme) -> Quantized:
+        """A host matrix of outputs by inputs, in the form of that scheme that suits this device best."""
+        return round_to_nearest(matrix, scheme)
+
+    def why_widened(self, parts: Sequence[Quantized]) -> str | None:
+        """None if `prepare_quantized` keeps these small and has a kernel for them. Else a reason to log."""
+        return f"the {self.name} backend has no kernels for quantized weights"
+
+    def prepare_quantized(
+        self, parts: Sequence[Quantized], bias: Tensor | None, dtype: torch.dtype
+    ) -> Weight:
+        """Like `prepare_weight`, and for the same ops. The parts may differ in layout."""
+        return self.prepare_weight([part.widen(dtype) for part in parts], bias, dtype)
+
+    def prepare(self, parts: Sequence[Tensor | Quantized], bias: Tensor | None, dtype: torch.dtype) -> Weight:
+        """`prepare_quantized` if every part is quantized. Otherwise `prepare_weight`, widening any that is."""
+        quantized = [part for part in parts if isinstance(part, Quantized)]
+        if len(quantized) == len(parts):
+            return self.prepare_quantized(quantized, bias, dtype)
+        plain = [part.widen(dtype) if isinstance(part, Quantized) else part for part in parts]
+        return self.prepare_weight(plain, bias, dtype)
+
+    def prepare_experts(
+        self, matrices: Iterable[Sequence[Tensor | Quantized]], dtype: torch.dtype
+    ) -> Experts:
         """From each expert's gate, up and down matrices, which may be read as they are asked for."""
         firsts, seconds = [], []
         for gate, up, down in matrices:
-            firsts.append(self.prepare_weight([gate, up], None, dtype))
-            seconds.append(self.prepare_weight([down], None, dtype))
+            firsts.append(self.prepare([gate, up], None, dtype))
+            seconds.append(self.prepare([down], None, dtype))
         return Experts(firsts, seconds)
 
     def prepare_adapter(self, matrices: Iterable[Tensor], dtype: torch.dtype) -> list[Weight]:

@@ -15,6 +15,7 @@ from octavo_backend.cpu.library import ACTIVATIONS, DTYPES, MOST_EXPERTS, PANEL,
 from octavo_backend.cpu.memory import Arena
 from octavo_backend.cpu.runtime import Runtime
 from octavo_backend.cpu.sampler import CpuSampler
+from octavo_backend.quantized import Quantized
 from octavo_backend.routing import Routing
 from octavo_protocol import ErrorCode, KVLayout, OctavoError
 
@@ -27,6 +28,7 @@ class CpuBackend(Backend):
     name = "cpu"
     preference = 10
     exact = True
+    quantizations = ("int8", "int4")
 
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(threads)
@@ -86,7 +88,9 @@ class CpuBackend(Backend):
             first += len(part)
         return weight
 
-    def prepare_experts(self, matrices: Iterable[Sequence[Tensor]], dtype: torch.dtype) -> Experts:
+    def prepare_experts(
+        self, matrices: Iterable[Sequence[Tensor | Quantized]], dtype: torch.dtype
+    ) -> Experts:
         experts = super().prepare_experts(map(_in_whole_panels, matrices), dtype)
         if len(experts.firsts) > MOST_EXPERTS:
             raise OctavoError(
@@ -258,11 +262,11 @@ class CpuBackend(Backend):
         return out
 
 
-def _in_whole_panels(matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+def _in_whole_panels(matrices: Sequence[Tensor | Quantized]) -> Sequence[Tensor | Quantized]:
     """Widens an expert with zeros, as the fused MLP needs."""
-    gate, up, down = matrices
-    if not (extra := -len(gate) % PANEL):
+    if not (extra := -len(matrices[0]) % PANEL):
         return matrices
+    gate, up, down = (matrix.widen() if isinstance(matrix, Quantized) else matrix for matrix in matrices)
     pad = torch.nn.functional.pad
     return pad(gate, (0, 0, 0, extra)), pad(up, (0, 0, 0, extra)), pad(down, (0, extra))
 

@@ -1,0 +1,122 @@
+"""The one layout of a quantized matrix, between whatever made it and the backend that packs it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Scheme = Literal["int8", "int4", "fp8"]
+
+_INT4_GROUP = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A matrix of outputs by inputs, on the host. A weight is `code * scale + offset`."""
+
+    codes: Tensor
+    """One for each weight: signed int8, or float8_e4m3fn."""
+    scales: Tensor
+    """Floats, [outputs, groups]. Leave them in the dtype that they were stored in: a backend may keep it."""
+    group: int
+    """How many columns of `codes` share a scale. A row's last group may be shorter."""
+    bits: Literal[4, 8] = 8
+    """With 4, every code is from -8 to 7."""
+    offsets: Tensor | None = None
+    """Floats, in the shape of `scales`."""
+    order: Tensor | None = None
+    """A permutation: column j of `codes` belongs to input `order[j]`."""
+
+    def __post_init__(self) -> None:
+        kinds = (torch.int8, torch.float8_e4m3fn) if self.bits == 8 else (torch.int8,)
+        if self.bits not in (4, 8) or self.codes.dtype not in kinds or self.codes.ndim != 2 or self.group < 1:
+            raise ValueError(
+                f"codes of {self.codes.dtype} and shape {self.shape} are not a matrix of {self.bits} bits "
+                f"in groups of {self.group}"
+            )
+        outputs, inputs = self.shape
+        by_group = (outputs, -(-inputs // self.group))
+        for name, shape in {"scales": by_group, "offsets": by_group, "order": (inputs,)}.items():
+            if (given := getattr(self, name)) is not None and given.shape != shape:
+                raise ValueError(
+                    f"{outputs} by {inputs} codes in groups of {self.group} need {name} of shape {shape}, "
+                    f"not {tuple(given.shape)}"
+                )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], offsets=offsets)
+
+    def widen(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The weights, with the inputs in their own order."""
+        work = torch.promote_types(dtype, torch.float32)
+        matrix = self.codes.to(work) * self._regrouped(self.scales.to(work), 1)
+        if self.offsets is not None:
+            matrix += self._regrouped(self.offsets.to(work), 1)
+        return (matrix if self.order is None else matrix[:, self.order.argsort()]).to(dtype)
+
+    @staticmethod
+    def can_join(parts: Sequence["Quantized"]) -> bool:
+        """Whether they have the same inputs in the same order, and are all integers or all floats."""
+        kinds = {
+            (part.shape[1], part.codes.dtype, None if part.order is None else tuple(part.order.tolist()))
+            for part in parts
+        }
+        return len(kinds) == 1
+
+    @staticmethod
+    def join(parts: Sequence["Quantized"]) -> "Quantized":
+        """Stacks rows and changes no weight: the result has their most bits and their finest groups."""
+        if len(parts) == 1:
+            return parts[0]
+        if not Quantized.can_join(parts):
+            raise ValueError("only matrices with the same inputs, order and kind of code can be joined")
+        inputs = parts[0].shape[1]
+        group = math.gcd(*(part.group for part in parts if part.group < inputs)) or inputs
+        offsets = None
+        if any(part.offsets is not None for part in parts):
+            filled = (torch.zeros_like(p.scales) if p.offsets is None else p.offsets for p in parts)
+            offsets = torch.cat([p._regrouped(own, group) for p, own in zip(parts, filled, strict=True)])
+        return replace(
+            parts[0],
+            codes=torch.cat([part.codes for part in parts]),
+            scales=torch.cat([part._regrouped(part.scales, group) for part in parts]),
+            group=group,
+            bits=8 if any(part.bits == 8 for part in parts) else 4,
+            offsets=offsets,
+        )
+
+    def _regrouped(self, values: Tensor, group: int) -> Tensor:
+        """Scales or offsets, repeated for groups of a size that divides ours."""
+        if group == self.group:
+            return values
+        return values[:, torch.arange(0, self.shape[1], group, device=values.device) // self.group]
+
+
+def round_to_nearest(matrix: Tensor, scheme: Scheme, group: int | None = None) -> Quantized:
+    """Unless `group` is given, 8 bits have a scale for each row, and 4 bits one for every 32 inputs."""
+    inputs = matrix.shape[1]
+    group = group or (_INT4_GROUP if scheme == "int4" else inputs)
+    groups = functional.pad(matrix.float(), (0, -inputs % group)).unflatten(1, (-1, group))
+    if scheme == "int4":
+        # The largest weight takes the code -8, whatever its sign, so that all 16 codes are of use.
+        scales = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -8
+    else:
+        scales = groups.abs().amax(2, keepdim=True) / (448 if scheme == "fp8" else 127)
+    codes = (groups / scales.where(scales != 0, 1)).flatten(1)[:, :inputs]
+    if scheme == "fp8":
+        return Quantized(codes.clamp(-448, 448).to(torch.float8_e4m3fn), scales[..., 0], group)
+    bits: Literal[4, 8] = 4 if scheme == "int4" else 8
+    limit = 1 << bits - 1
+    return Quantized(codes.round().clamp(-limit, limit - 1).to(torch.int8), scales[..., 0], group, bits)
