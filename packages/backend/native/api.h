@@ -50,6 +50,11 @@ struct AttentionOptions {
     const float* slopes;
 };
 
+// Up to 256 queries, from `first` on, of the sequence of `length` tokens that starts at `row`.
+struct PackedTask {
+    int32_t row, length, first;
+};
+
 constexpr int MOST_EXPERTS = 1024;
 
 // As in routing.py. `bias` may be null.
@@ -135,6 +140,10 @@ EXPORT void octavo_plan_update(AttentionPlan*, int heads, int spans, const int32
 // Writes all keys and values, then attends, by the plan as it is when the program runs.
 EXPORT void octavo_attend(Program*, AttentionPlan*, const LayerCache*, const View* q, const View* k, const View* v,
                           const AttentionOptions*, const View* out);
+
+// In both directions, by `count` and the tasks as they are when the program runs. A window of 0 is none.
+EXPORT void octavo_attend_packed(Program*, const PackedTask*, const int32_t* count, const View* q, const View* k,
+                                 const View* v, float scale, int window, Dtype, const View* out);
 
 // A row of logits is padded to a multiple of 16, and the padding is overwritten.
 EXPORT void octavo_sample(Program*, const View* logits, Readout*);

@@ -2,6 +2,7 @@
 
 from octavo_backend.backend import Activation, Backend, Experts, LowRank, Norm, Weight
 from octavo_backend.cache import AttentionOptions, PagedCache, Spans
+from octavo_backend.packed import PackedAttention
 from octavo_backend.quantized import Quantized, Scheme
 from octavo_backend.routing import Routing
 from octavo_backend.sampling import Readout, Sample, Sampler, SamplingRule
@@ -13,6 +14,7 @@ __all__ = [
     "Experts",
     "LowRank",
     "Norm",
+    "PackedAttention",
     "PagedCache",
     "Quantized",
     "Readout",

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from octavo_backend import host
 from octavo_backend.cache import PagedCache
+from octavo_backend.packed import PackedAttention
 from octavo_backend.quantized import Quantized, Scheme, round_to_nearest
 from octavo_backend.routing import Routing
 from octavo_backend.sampling import Sampler
@@ -133,6 +134,10 @@ class Backend:
     def allocate(self, layout: KVLayout, blocks: int, *, heads: int, rows: int, context: int) -> PagedCache:
         """Blocks 0 to `blocks` - 1, for `rows` sequences of up to `context` tokens and `heads` queries."""
         return PagedCache(layout, blocks, rows, context, self.device)
+
+    def packed_attention(self, tokens: int, dtype: torch.dtype) -> PackedAttention:
+        """For an encoder's steps of up to so many tokens. It may round its factors to `dtype`."""
+        return PackedAttention()
 
     def sampler(self, history: Tensor) -> Sampler:
         return Sampler(history)

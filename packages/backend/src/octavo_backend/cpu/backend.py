@@ -13,6 +13,7 @@ from octavo_backend.cpu import library
 from octavo_backend.cpu.cache import CpuCache
 from octavo_backend.cpu.library import ACTIVATIONS, DTYPES, MOST_EXPERTS, PANEL, Packed, Router, address, view
 from octavo_backend.cpu.memory import Arena
+from octavo_backend.cpu.packed import CpuPackedAttention
 from octavo_backend.cpu.runtime import Runtime
 from octavo_backend.cpu.sampler import CpuSampler
 from octavo_backend.quantized import Quantized
@@ -65,6 +66,9 @@ class CpuBackend(Backend):
 
     def allocate(self, layout: KVLayout, blocks: int, *, heads: int, rows: int, context: int) -> CpuCache:
         return CpuCache(self._runtime, layout, blocks, heads, rows, context)
+
+    def packed_attention(self, tokens: int, dtype: torch.dtype) -> CpuPackedAttention:
+        return CpuPackedAttention(self._runtime, tokens, dtype)
 
     def sampler(self, history: Tensor) -> CpuSampler:
         return CpuSampler(self._runtime, history)

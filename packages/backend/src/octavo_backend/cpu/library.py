@@ -109,6 +109,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "plan_free": (None, c_void_p),
     "plan_update": (None, c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_void_p),
     "attend": (None, c_void_p, c_void_p, _CACHE, _VIEW, _VIEW, _VIEW, ctypes.POINTER(Attention), _VIEW),
+    "attend_packed": (None, *[c_void_p] * 3, _VIEW, _VIEW, _VIEW, c_float, c_int32, c_int32, _VIEW),
     "sample": (None, c_void_p, _VIEW, c_void_p),
 }
 

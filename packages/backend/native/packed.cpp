@@ -1,0 +1,140 @@
+// Attention in both directions over sequences that lie end to end, without a cache.
+//
+// Keys are taken in segments that count from their sequence's start, so its place in the batch changes no bit.
+// A segment's keys are packed with a token to a lane, and its values with a dimension to a lane.
+#include "product.h"
+#include "program.h"
+
+namespace {
+
+template <class F> struct PackedAttention {
+    static constexpr int KEYS = 256, MOST_QUERIES = 256;
+    static constexpr int VALUE_BYTES = KEYS / F::DEPTH * STEP_BYTES<F>;  // Of a panel.
+    static constexpr float LEAST = -1e30f;  // Finite, so that differences of it are not NaN.
+
+    View q, k, v, out;
+    float scale;
+    int window;
+    int size = round_up(q.width, PANEL), key_bytes = size / F::DEPTH * STEP_BYTES<F>;
+
+    // Keys `origin` to `origin + count` of a sequence.
+    struct Segment {
+        int origin, count;
+        bool opens, closes;
+        char *keys, *values;
+    };
+
+    // Of one query's softmax so far. The weighted values are in `out`.
+    struct Softmax {
+        float top, sum;
+    };
+
+    void pack(int row, int head, const Segment& segment, float* words) const {
+        for (int t = 0; t < segment.count; t++) {
+            if (t + 8 < segment.count)
+                for (int i = 0; i < k.width; i += PANEL)
+                    __builtin_prefetch(k.at(row + t + 8, head) + i), __builtin_prefetch(v.at(row + t + 8, head) + i);
+            to_words<F>(k.at(row + t, head), k.width, 1, words);
+            float* lane = reinterpret_cast<float*>(segment.keys + t / PANEL * key_bytes) + t % PANEL;
+            for (int step = 0; step < ceil_div(k.width, F::DEPTH); step++) memcpy(lane + step * PANEL, words + step, 4);
+            if (t % F::DEPTH) continue;
+            each_vector(v.width, [&](int i, int lanes) {
+                Vec word = load(v.at(row + t, head) + i, lanes);
+                if constexpr (F::DEPTH == 2)
+                    word = pair(word, t + 1 < segment.count ? load(v.at(row + t + 1, head) + i, lanes) : Vec{});
+                store(&element<F>(segment.values + i / PANEL * VALUE_BYTES, i % PANEL, t), word);
+            });
+        }
+    }
+
+    // Both rounded to bfloat16, side by side in each lane.
+    static INLINE Vec pair(Vec low, Vec high) {
+        return (Vec)(((BitVec)low + 0x8000) >> 16 | (((BitVec)high + 0x8000) & 0xffff0000));
+    }
+
+    // Turns one query's scores into weights. Returns the factor for what it has gathered before.
+    INLINE float weigh(int query, const Segment& segment, float* scores, float* weights, Softmax& softmax) const {
+        int width = round_up(segment.count, LANES), start = 0, end = segment.count;
+        if (window) {
+            start = std::clamp(query - window + 1 - segment.origin, 0, end);
+            end = std::clamp(query + window - segment.origin, start, end);
+            std::fill_n(scores, start, -INFINITY);
+        }
+        for (int i = end / LANES * LANES; i < width; i += LANES)
+            store(scores + i, lane_ids() + i < end ? load(scores + i) : splat(-INFINITY));
+        Vec highest = splat(softmax.top), sum{};
+        for (int i = 0; i < width; i += LANES) highest = max(load(scores + i), highest);
+        float top = max_lane(highest);
+        _Pragma("GCC unroll 2") for (int i = 0; i < width; i += LANES) {
+            Vec weight = F::exp2_for_words(load(scores + i) - top);
+            sum += weight;
+            F::store_words(weights, i, weight);
+        }
+        float kept = segment.opens ? 0 : exp2(splat(softmax.top - top))[0];
+        softmax = {top, softmax.sum * kept + sum_lanes(sum)};
+        return kept;
+    }
+
+    // Up to TILE_ROWS queries, from `query` of the sequence at `row`. `scratch` has `size` floats for each.
+    void attend(int row, int head, int query, int rows, const Segment& segment, Softmax* softmax, float* scratch) const {
+        alignas(64) float scores[TILE_ROWS][KEYS], weights[TILE_ROWS][KEYS], kept[TILE_ROWS];
+        const char* panels[GROUP_PANELS];
+        for (int r = 0; r < rows; r++)
+            to_words<F>(q.at(row + query + r, head), q.width, scale * LOG2_E, scratch + r * size);
+        each_tile<F>(rows, ceil_div(segment.count, PANEL), [&](auto& tile, int p) {
+            UNROLL for (int i = 0; i < GROUP_PANELS; i++) panels[i] = segment.keys + (p + i) * key_bytes;
+            tile.clear();
+            tile.add(scratch, size, panels, 0, ceil_div(q.width, F::DEPTH), 0, 0);
+            tile.write(&scores[0][p * PANEL], KEYS);
+        });
+        for (int r = 0; r < rows; r++) kept[r] = weigh(query + r, segment, scores[r], weights[r], softmax[r]);
+        each_tile<F>(rows, size / PANEL, [&](auto& tile, int p) {
+            UNROLL for (int i = 0; i < GROUP_PANELS; i++) panels[i] = segment.values + (p + i) * VALUE_BYTES;
+            tile.clear();
+            tile.add(weights[0], KEYS, panels, 0, ceil_div(segment.count, F::DEPTH), 0, 0);
+            tile.write(scratch + p * PANEL, size);
+        });
+        for (int r = 0; r < rows; r++) {
+            float *total = out.at(row + query + r, head), share = segment.closes ? 1 / softmax[r].sum : 1;
+            each_vector(q.width, [&](int i, int lanes) {
+                Vec sum = load(scratch + r * size + i);
+                if (!segment.opens) sum = fma(load(total + i, lanes), splat(kept[r]), sum);
+                store(total + i, sum * share, lanes);
+            });
+        }
+    }
+
+    void run(const PackedTask& task, int head) const {
+        thread_local std::vector<Vec> memory;
+        memory.resize(std::max<size_t>(memory.size(), (2 * KEYS + TILE_ROWS) * size / LANES));
+        float *keys = reinterpret_cast<float*>(memory.data()), *values = keys + KEYS * size, *scratch = values + KEYS * size;
+        int queries = std::min(MOST_QUERIES, task.length - task.first), tiles = ceil_div(queries, TILE_ROWS);
+        int start = window ? std::max(task.first - window + 1, 0) / KEYS * KEYS : 0;
+        int end = window ? std::min(task.first + queries - 1 + window, task.length) : task.length;
+        Softmax softmax[MOST_QUERIES];
+        std::fill_n(softmax, queries, Softmax{LEAST, 0});
+        for (int origin = start; origin < end; origin += KEYS) {
+            Segment segment{origin, std::min(KEYS, end - origin), origin == start, origin + KEYS >= end,
+                            reinterpret_cast<char*>(keys), reinterpret_cast<char*>(values)};
+            pack(task.row + origin, head / (q.heads / k.heads), segment, scratch);
+            for (int t = 0; t < tiles; t++) {
+                int query = queries * t / tiles, rows = queries * (t + 1) / tiles - query;
+                attend(task.row, head, task.first + query, rows, segment, softmax + query, scratch);
+            }
+        }
+    }
+};
+
+}  // namespace
+
+void octavo_attend_packed(Program* program, const PackedTask* tasks, const int32_t* count, const View* q, const View* k,
+                          const View* v, float scale, int window, Dtype dtype, const View* out) {
+    auto add = [&, heads = q->heads](auto attention) {
+        program->phases.push_back({[=](int) { return *count * heads; },
+                                   [=](int item, int) { attention.run(tasks[item / heads], item % heads); }});
+    };
+    // Rounding pays only where the processor multiplies pairs.
+    if constexpr (Bfloat16::VALUES_PER_WORD == 2)
+        if (dtype == BFLOAT16) return add(PackedAttention<Bfloat16>{*q, *k, *v, *out, scale, window});
+    add(PackedAttention<Float32>{*q, *k, *v, *out, scale, window});
+}

@@ -1,0 +1,34 @@
+"""Attention in both directions and without a cache, as an encoder has it, in plain torch."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+
+class PackedAttention:
+    """Whole sequences lie end to end, and a token sees those of its own sequence."""
+
+    def plan(self, counts: NDArray[np.int32]) -> None:
+        """The sequences' lengths, each at least 1. Called before each step, outside any capture."""
+        self.counts = counts
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None) -> Tensor:
+        """On [tokens, heads, size]; k and v may have fewer heads. Rows past the planned tokens are padding.
+
+        With a `window`, a token sees only those that are less than so far from it.
+        """
+        out, end = q.new_zeros(q.shape), 0
+        for count in self.counts.tolist():
+            end += count
+            tokens, seen = slice(end - count, end), None
+            if window:
+                positions = torch.arange(count, device=q.device)
+                seen = (positions[:, None] - positions).abs() < window
+            heads = [x[None, tokens].transpose(1, 2) for x in (q, k, v)]
+            attended = functional.scaled_dot_product_attention(
+                heads[0], heads[1], heads[2], seen, scale=scale, enable_gqa=True
+            )
+            out[tokens] = attended[0].transpose(0, 1)
+        return out
