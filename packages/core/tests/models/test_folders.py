@@ -142,7 +142,7 @@ FAULTS = {
     "spiral": lambda f: edit_json(
         f / "config.json", rope_parameters={"rope_type": "spiral", "rope_theta": 1e4}
     ),
-    "quantized": lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "gptq"}),
+    "'hqq'": lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "hqq"}),
     "top_p": lambda f: edit_json(f / "generation_config.json", top_p=7),
     "not a folder": shutil.rmtree,
 }

@@ -22,15 +22,18 @@ BINS = {
 }
 SAFE = {"model.safetensors": bytes(range(256)) * 4096}
 COMMITS = {"a" * 40: SMALL | UNWANTED | BINS | SAFE, "b" * 40: SMALL | UNWANTED | BINS}
+ADAPTER = {"adapter_config.json": b"{   }", "adapter_model.safetensors": b"safe"}
+COMMITS["c" * 40] = ADAPTER | UNWANTED | {"adapter_model.bin": b"pickled"}
 BRANCHES = {"main": "a" * 40, "old": "b" * 40}
+ONE_COMMIT = {"adapter": "c" * 40}
 FIND = """
 import sys
-from octavo.models.folder import find_model
+from octavo.models.folder import find_adapter, find_model
 from octavo import OctavoError
 for model in sys.argv[1:]:
     name, _, revision = model.partition("@")
     try:
-        print(find_model(name, revision or None))
+        print(find_adapter(name) if "adapter" in name else find_model(name, revision or None))
     except OctavoError as error:
         print(error.message)
 """
@@ -42,7 +45,8 @@ class Hub(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
         _, _, repo, action, revision, file = [*path.split("/", 5), "", "", ""][:6]
         commit = BRANCHES.get(revision or "main", revision)
-        if repo not in ("model", "gated"):
+        commit = ONE_COMMIT.get(repo, commit)
+        if repo not in ("model", "gated", *ONE_COMMIT):
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
         elif commit not in COMMITS:
             self.reply(404, {"X-Error-Code": "RevisionNotFound"})
@@ -116,12 +120,13 @@ def contents(folder):
 
 
 def test_two_at_once_fetch_what_is_needed_and_then_need_no_hub(hub, start):
-    first, second = map(lines, [start("us/model", "us/model@old") for _ in range(2)])
+    models = ["us/model", "us/model@old", "us/adapter"]
+    first, second = map(lines, [start(*models) for _ in range(2)])
     assert first == second
-    assert [contents(folder) for folder in first] == [SMALL | SAFE, SMALL | BINS]
+    assert [contents(folder) for folder in first] == [SMALL | SAFE, SMALL | BINS, ADAPTER]
     hub.requests.clear()
-    assert lines(start("us/model", "us/model@old")) == first
-    *offline, missing = lines(start("us/model", "us/model@old", "us/other", HF_HUB_OFFLINE="1"))
+    assert lines(start(*models)) == first
+    *offline, missing = lines(start(*models, "us/other", HF_HUB_OFFLINE="1"))
     assert offline == first
     assert "not in the local cache" in missing
     assert not hub.requests

@@ -21,7 +21,7 @@ class BaseLLM:
     def __init__(
         self, model: str | os.PathLike[str], *, config: str | os.PathLike[str] | None = None, **settings: Any
     ) -> None:
-        """Loads a hub name or a folder. Every engine setting is a keyword; `config` is a YAML file."""
+        """Loads a hub name or a path. Every engine setting is a keyword; `config` is a YAML file."""
         self._frontend = Frontend(os.fspath(model), load_settings(EngineSettings, settings, config))
         self._finalizer = weakref.finalize(self, self._frontend.close)
 

@@ -14,7 +14,7 @@ from octavo_protocol import OctavoError, SamplingParams
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a folder or a GGUF file.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings.")]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 MaxTokens = Annotated[

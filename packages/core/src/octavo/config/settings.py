@@ -26,6 +26,8 @@ class EngineSettings(BaseModel):
     """auto, cpu, reference (plain torch), or a plugin's name."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """Of the weights and the KV cache: auto (the checkpoint's), bfloat16, float16 or float32."""
+    quantize: Literal["int8", "int4", "fp8"] | None = None
+    """int8, int4 or fp8: narrows the weights as they load. A quantized checkpoint needs no setting."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     trust_remote_code: bool = False

@@ -22,6 +22,8 @@ from octavo.models.checkpoint import Checkpoint, RandomTensors
 from octavo.models.config import read_config
 from octavo.models.loader import load_decoder
 from octavo.models.model import Model
+from octavo.models.quantized.formats import check_checkpoint
+from octavo.models.quantized.quantizer import Quantizer, check_scheme
 from octavo.models.rope import longest_context
 from octavo.models.spec import DecoderSpec, Shape
 from octavo.models.weights import Modules
@@ -38,6 +40,8 @@ def build_engine(
     policy = plugins.load_plugin(plugins.SCHEDULERS, settings.scheduler, "scheduler")()
     new_pool = plugins.load_plugin(plugins.KV_STORES, settings.kv_store, "KV store")
     config, spec = read_config(folder, settings.trust_remote_code)
+    check_scheme(settings.quantize, backend, config.model_type, native=bool(spec))
+    quantization = check_checkpoint(folder, settings) or settings.quantize
     dtype, digest = _dtype(config, settings.dtype), WeightsDigest(folder, settings)
     model: Model
     if spec:
@@ -66,7 +70,7 @@ def build_engine(
         weights_id=digest.result(model),
         numerics_id=numerics_id(backend, layout.dtype, settings),
     )
-    _report(info, context, backend.threads)
+    _report(info, context, backend.threads, quantization)
     scheduler = Scheduler(
         BlockTables(new_pool(blocks), layout.block_size),
         policy,
@@ -88,8 +92,9 @@ def _native(
     on_layer: Callable[[], None],
 ) -> Model:
     backend.enter_thread()
-    _check_fit(spec.parameters * dtype.itemsize, backend)
     tensors = RandomTensors() if settings.load_format == "random" else Checkpoint(folder)
+    quantizer = Quantizer(settings.quantize, spec)
+    _check_fit(quantizer.weight_bytes(backend, spec, dtype, tensors.quantized_bytes), backend)
     with _progress_bar() as bar:
         task = bar.add_task("Loading", total=len(spec.layers))
 
@@ -97,7 +102,9 @@ def _native(
             bar.advance(task)
             on_layer()
 
-        return load_decoder(config, spec, Modules(tensors, backend, dtype), context, advance)
+        return load_decoder(
+            config, spec, Modules(tensors, backend, dtype, quantizer=quantizer), context, advance
+        )
 
 
 def _fallback(folder: Path, config: Any, settings: EngineSettings, chosen: Backend, dtype: str) -> Model:
@@ -145,7 +152,7 @@ def _check_fit(weight_bytes: int, backend: Backend) -> None:
         raise OctavoError(
             ErrorCode.RESOURCE_EXHAUSTED,
             f"the weights need {weight_bytes:,} bytes and {free:,} are free. "
-            "Free some memory, use a 16-bit --dtype, or choose a smaller model.",
+            "Free some memory, use --quantize or a 16-bit --dtype, or choose a smaller model.",
         )
 
 
@@ -170,10 +177,15 @@ def _cache_blocks(setting: int | None, layout: KVLayout, context: int, backend: 
     return size // layout.block_bytes
 
 
-def _report(info: EngineInfo, wanted_context: int, threads: int) -> None:
+def _report(info: EngineInfo, wanted_context: int, threads: int, quantization: str | None) -> None:
     log.info(
         "Device %s (%s), %d threads, %s; context %d; the KV cache holds %d tokens.",
-        *(info.device, info.kernels, threads, info.dtype),
+        *(
+            info.device,
+            info.kernels,
+            threads,
+            info.dtype + (f", {quantization} weights" if quantization else ""),
+        ),
         *(info.max_context, info.kv_blocks * info.kv_layout.block_size),
     )
     if info.max_context < wanted_context:

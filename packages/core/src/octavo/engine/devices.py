@@ -17,7 +17,8 @@ def open_backend(folder: Path, settings: EngineSettings) -> Backend:
     backend = choose_backend(settings.device)(settings.threads)
     if settings.load_format == "auto":
         files = [folder / name for name in weight_files(folder)]
-        backend.expect_weights(sum(file.stat().st_size for file in files if file.exists()))
+        stored = sum(file.stat().st_size for file in files if file.exists())
+        backend.expect_weights(stored // {None: 1, "int4": 4}.get(settings.quantize, 2))
     return backend
 
 

@@ -11,54 +11,100 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from octavo.models.folder import weight_files
+from octavo.models.folder import read_json, weight_files
+from octavo.models.quantized.formats import read_format, report_losses
+from octavo.models.quantized.quantizer import Matrix
+from octavo.models.quantized.stored import StoredModule
 from octavo_protocol import ErrorCode, OctavoError
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_PACKED = ("qweight", "weight_packed")
+"""What some formats call a module's weight."""
 
-Reader = Callable[[str], Tensor]
+Reader = Callable[[str], Matrix]
 
 
 class Tensors(Protocol):
     def has(self, name: str) -> bool: ...
 
-    def read(self, name: str, *shape: int) -> Tensor: ...
+    def read(self, name: str, *shape: int) -> Tensor:
+        """Always floats: a quantized matrix is widened."""
+
+    def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        """A module's weight, quantized if it is stored so. `transposed` is how a plain one is stored."""
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._readers: dict[str, Reader] = {}
-        if not (files := weight_files(folder)):
+        if not (files := [folder / name for name in weight_files(folder)]):
             raise OctavoError.invalid(
                 f"{folder} has no weights. It needs model.safetensors, pytorch_model.bin, "
                 "an index of either, or one .pt file."
             )
-        for name in files:
-            self._readers |= dict.fromkeys(*_open(folder / name))
+        config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        self._format = read_format(config)
+        for file in files:
+            self._readers |= dict.fromkeys(*open_tensors(file))
+        self.quantized_bytes: int | None = None
+        """The size of the files, if their matrices are quantized and can stay so."""
+        if self._format:
+            report_losses(self._format, self._readers)
+            if not self._format.why_widened:
+                self.quantized_bytes = sum(file.stat().st_size for file in files)
 
     def has(self, name: str) -> bool:
-        return self._stored_name(name) in self._readers
+        module, _, part = name.rpartition(".")
+        others = [f"{module}.{packed}" for packed in _PACKED] if self._format and part == "weight" else []
+        return any(map(self._holds, [name, *others]))
 
     def read(self, name: str, *shape: int) -> Tensor:
-        if not self.has(name):
+        module, _, part = name.rpartition(".")
+        is_matrix = part == "weight" and len(shape) == 2
+        found = self.matrix(module, shape[0], shape[1]) if is_matrix else self._checked(name, shape)
+        return found if isinstance(found, Tensor) else found.widen()
+
+    def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        if self._format:
+            found = self._format.read(StoredModule(module, outputs, inputs, self._holds, self._tensor))
+            if found is not None:
+                return found
+        if transposed:
+            return self.read(f"{module}.weight", inputs, outputs).T
+        return self._checked(f"{module}.weight", (outputs, inputs))
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> Matrix:
+        found = self._stored(name)
+        if isinstance(found, Tensor) and found.dtype not in _FLOATS:
+            raise OctavoError(
+                ErrorCode.NOT_IMPLEMENTED,
+                f"the weight {name} is {found.dtype}, and config.json has no quantization_config that "
+                "accounts for it. Check that they belong together.",
+            )
+        if found.shape != shape:
+            raise OctavoError.invalid(
+                f"the weight {name} has shape {tuple(found.shape)}, but config.json implies {shape}. "
+                "Check that they belong together."
+            )
+        return found
+
+    def _tensor(self, name: str) -> Tensor:
+        found = self._stored(name)
+        assert isinstance(found, Tensor)
+        return found
+
+    def _stored(self, name: str) -> Matrix:
+        if not self._holds(name):
             raise OctavoError.invalid(
                 f"the weight {name} is missing from {self._folder}. "
                 "Check that config.json belongs to these files."
             )
         stored = self._stored_name(name)
-        tensor = self._readers[stored](stored)
-        if tensor.dtype not in _FLOATS:
-            raise OctavoError(
-                ErrorCode.NOT_IMPLEMENTED,
-                f"the weight {name} is {tensor.dtype}. Use an unquantized checkpoint.",
-            )
-        if tensor.shape != shape:
-            raise OctavoError.invalid(
-                f"the weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}. "
-                "Check that they belong together."
-            )
-        return tensor
+        return self._readers[stored](stored)
+
+    def _holds(self, name: str) -> bool:
+        return self._stored_name(name) in self._readers
 
     def _stored_name(self, name: str) -> str:
         # A checkpoint of the bare decoder lacks the first part, such as "model.".
@@ -67,6 +113,8 @@ class Checkpoint:
 
 class RandomTensors:
     """For benchmarks. The same in every process."""
+
+    quantized_bytes = None
 
     def has(self, name: str) -> bool:
         return False
@@ -78,8 +126,13 @@ class RandomTensors:
         bound = (3 / shape[1]) ** 0.5
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
+    def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        if transposed:
+            return self.read(f"{module}.weight", inputs, outputs).T
+        return self.read(f"{module}.weight", outputs, inputs)
 
-def _open(path: Path) -> tuple[Iterable[str], Reader]:
+
+def open_tensors(path: Path) -> tuple[Iterable[str], Callable[[str], Tensor]]:
     """The names in a file, and the way to their tensors."""
     try:
         with path.open("rb") as file:

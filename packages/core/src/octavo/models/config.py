@@ -7,6 +7,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from octavo.config import plugins
 from octavo.models.folder import read_json
+from octavo.models.quantized.formats import read_format
 from octavo.models.spec import DecoderSpec
 from octavo_protocol import ErrorCode, OctavoError
 
@@ -14,11 +15,6 @@ from octavo_protocol import ErrorCode, OctavoError
 def read_config(folder: Path, trust_remote_code: bool = False) -> tuple[Any, DecoderSpec | None]:
     """transformers' config, and its family's reading of it if it has one: then it is the language model's."""
     written = read_json(folder / "config.json")
-    if written.get("quantization_config"):
-        raise OctavoError(
-            ErrorCode.NOT_IMPLEMENTED,
-            "quantized checkpoints are not supported. Use the model's unquantized one.",
-        )
     model_type = str(written.get("model_type"))
     native = model_type in plugins.plugin_names(plugins.MODELS)
     if not native and model_type not in CONFIG_MAPPING and not (trust_remote_code and "auto_map" in written):
@@ -26,6 +22,12 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> tuple[Any, Dec
         if "auto_map" in written:
             cure = "It brings its own code; if you trust that, pass --trust-remote-code."
         raise OctavoError(ErrorCode.NOT_IMPLEMENTED, f"the model type {model_type!r} is unknown. {cure}")
+    if (stored := read_format(written)) and not native:
+        raise OctavoError(
+            ErrorCode.NOT_IMPLEMENTED,
+            f"{model_type} has no native family, so it cannot run from {stored.name} weights. "
+            "Use the model's unquantized checkpoint.",
+        )
     family = plugins.load_plugin(plugins.MODELS, model_type, "model type") if native else None
     try:
         # A family reads transformers' own config, whatever code comes with the checkpoint.

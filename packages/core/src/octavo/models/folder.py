@@ -3,6 +3,8 @@
 import glob
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ _WEIGHTS = (  # The first that is there counts.
     "pytorch_model.bin",
     "model.pt",
 )
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "chat_template.*", "additional_chat_templates/*.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -37,6 +41,22 @@ def find_model(name: str, revision: str | None = None, *, weights: bool = True, 
         folder = _download(name, revision, [*_SMALL_FILES, "*.py"] if code else _SMALL_FILES, weights)
     if not (folder / "config.json").is_file():
         raise OctavoError.invalid(f"{name} has no config.json. Give a model in transformers' format.")
+    return folder
+
+
+def find_adapter(name: str) -> Path:
+    """A folder with a LoRA adapter in PEFT's format."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or name.startswith(("/", ".", "~")):
+            raise OctavoError.invalid(
+                f"{name} is not a folder. Give an adapter's folder, or its name on the hub."
+            )
+        folder = _download_adapter(name)
+    if not _has_adapter(folder):
+        raise OctavoError.invalid(
+            f"{name} lacks {_ADAPTER_CONFIG} or {_ADAPTER_WEIGHTS[0]}. Give an adapter in PEFT's format."
+        )
     return folder
 
 
@@ -62,15 +82,26 @@ def _is_inside(name: object) -> bool:
 
 def _download(name: str, revision: str | None, small_files: list[str], weights: bool) -> Path:
     """A model that is whole in the local cache is used without asking the hub."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
-    if (folder := _cached(name, revision, small_files)) and (not weights or _has_weights(folder)):
+    folder = _cached(name, revision, small_files)
+    if folder and (folder / "tokenizer_config.json").exists() and (not weights or _has_weights(folder)):
         return folder
-    try:
-        log.info("Downloading %s", name)
+    with _downloading(name, revision):
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=small_files))
         if weights and (folder / "config.json").exists():
             _download_weights(name, folder)
+    return folder
+
+
+@contextmanager
+def _downloading(name: str, revision: str | None) -> Iterator[None]:
+    """Gives each of the hub's faults one line."""
+    from huggingface_hub import errors
+
+    log.info("Downloading %s", name)
+    try:
+        yield
     except errors.GatedRepoError:
         raise OctavoError.invalid(
             f"{name} is gated. Accept its terms at huggingface.co/{name}, then run `hf auth login`."
@@ -89,7 +120,6 @@ def _download(name: str, revision: str | None, small_files: list[str], weights: 
             f"{name} is not in the local cache and could not be downloaded ({reason}). "
             "Check the name, the network and HF_HUB_OFFLINE.",
         ) from None
-    return folder
 
 
 def _download_weights(name: str, folder: Path) -> None:
@@ -108,6 +138,24 @@ def _download_weights(name: str, folder: Path) -> None:
             break
 
 
+def _download_adapter(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if (folder := _cached(name, None, [_ADAPTER_CONFIG])) and _has_adapter(folder):
+        return folder
+    with _downloading(name, None):
+        for weights in _ADAPTER_WEIGHTS:
+            folder = Path(snapshot_download(name, allow_patterns=[_ADAPTER_CONFIG, weights]))
+            if _has_adapter(folder):
+                break
+    assert folder
+    return folder
+
+
+def _has_adapter(folder: Path) -> bool:
+    return (folder / _ADAPTER_CONFIG).is_file() and any((folder / f).is_file() for f in _ADAPTER_WEIGHTS)
+
+
 def _cached(name: str, revision: str | None, small_files: list[str]) -> Path | None:
     from huggingface_hub import errors, snapshot_download
 
@@ -115,7 +163,7 @@ def _cached(name: str, revision: str | None, small_files: list[str]) -> Path | N
         folder = snapshot_download(name, revision=revision, allow_patterns=small_files, local_files_only=True)
     except (OSError, errors.HFValidationError):
         return None
-    return Path(folder) if Path(folder, "tokenizer_config.json").exists() else None
+    return Path(folder)
 
 
 def _has_weights(folder: Path) -> bool:

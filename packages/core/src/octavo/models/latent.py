@@ -51,7 +51,7 @@ def load_latent(spec: DecoderSpec, modules: Modules, index: int, table: Tensor |
         return torch.cat([rows[:, :plain], rows[:, plain:][:, rope.order(rope.size)]], 1).flatten()
 
     q_rank, kv_rank, q_order = latent.q_rank, latent.kv_rank, order(latent.key_size, heads)
-    up = own.matrix("kv_b_proj", heads * (latent.key_size + latent.value_size), kv_rank)
+    up = own.read("kv_b_proj.weight", heads * (latent.key_size + latent.value_size), kv_rank)
     keys, values = up.unflatten(0, (heads, -1)).split([latent.key_size, latent.value_size], 1)
     return LatentAttention(
         spec=spec,
@@ -65,8 +65,8 @@ def load_latent(spec: DecoderSpec, modules: Modules, index: int, table: Tensor |
             ["kv_a_proj_with_mqa"], [spec.head_size], hidden, spec.qkv_bias, order(kv_rank, 1)
         ),
         kv_norm=own.norm("kv_a_layernorm", norm, kv_rank),
-        into_latent=[own.prepare(matrix.T) for matrix in keys],
-        from_latent=[own.prepare(matrix) for matrix in values],
+        into_latent=[own.prepare(own.narrow("kv_b_proj", matrix.T)) for matrix in keys],
+        from_latent=[own.prepare(own.narrow("kv_b_proj", matrix)) for matrix in values],
         rope=table,
         out=own.linear(["o_proj"], [hidden], heads * latent.value_size, spec.attention_out_bias),
     )

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from octavo.models.attention import load_attention
 from octavo.models.decoder import Decoder, Layer
 from octavo.models.latent import load_latent
 from octavo.models.mlp import load_mlp
+from octavo.models.quantized.quantizer import same
 from octavo.models.spec import DecoderSpec
 from octavo.models.weights import Modules
 from octavo_backend import Norm, Weight
@@ -52,12 +52,12 @@ def _vocabulary(spec: DecoderSpec, model: Modules) -> tuple[Weight, Weight]:
     stored = [name for name in names if model.tensors.has(f"{name}.weight")]
     tables = [model.matrix(name, *shape) for name in stored or names[:1]]
     head = model.prepare(tables[-1], bias)
-    return head if len(tables) == 1 or torch.equal(*tables) else model.prepare(tables[0]), head
+    return head if len(tables) == 1 or same(*tables) else model.prepare(tables[0]), head
 
 
 def _positions(spec: DecoderSpec, model: Modules, name: str) -> Weight:
     first = spec.names.first_position
-    return model.prepare(model.matrix(name, first + spec.max_positions, spec.hidden_size)[first:])
+    return model.prepare(model.read(f"{name}.weight", first + spec.max_positions, spec.hidden_size)[first:])
 
 
 def _layer(spec: DecoderSpec, modules: Modules, index: int, table: Tensor | None) -> Layer:

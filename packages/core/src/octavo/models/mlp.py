@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from octavo.models.quantized.quantizer import Matrix
 from octavo.models.spec import DecoderSpec, ExpertsSpec
 from octavo.models.weights import Modules
 from octavo_backend import Activation, Backend, Experts, Routing, Weight
@@ -68,21 +69,24 @@ def _mixture(spec: DecoderSpec, modules: Modules, experts: ExpertsSpec) -> Mixtu
     # Routers are small, and a rounded score can choose another expert.
     wide = replace(modules, dtype=torch.float32)
     return Mixture(
-        router=wide.linear([experts.router], [experts.count], hidden),
+        router=wide.prepare(wide.read(f"{experts.router}.weight", experts.count, hidden)),
         router_bias=bias,
         routing=experts.routing,
-        experts=modules.backend.prepare_experts(_matrices(modules, experts, hidden), modules.dtype),
+        experts=modules.experts(_matrices(modules, experts, hidden)),
         activation=spec.activation,
         shared=shared,
-        shared_gate=wide.linear([experts.shared_gate], [1], hidden) if experts.shared_gate else None,
+        shared_gate=wide.prepare(wide.read(f"{experts.shared_gate}.weight", 1, hidden))
+        if experts.shared_gate
+        else None,
     )
 
 
-def _matrices(modules: Modules, experts: ExpertsSpec, hidden: int) -> Iterable[Sequence[Tensor]]:
+def _matrices(modules: Modules, experts: ExpertsSpec, hidden: int) -> Iterable[Sequence[Matrix]]:
     size = experts.size
     if experts.stacked:
         stacks = [modules.read(name, experts.count * size, hidden).split(size) for name in experts.matrices]
-        return ((gate, up, down.T) for gate, up, down in zip(*stacks, strict=True))
+        plain = ((gate, up, down.T) for gate, up, down in zip(*stacks, strict=True))
+        return (list(map(modules.narrow, experts.matrices, expert)) for expert in plain)
     gate, up, down = experts.matrices
     each = (modules.under(experts.expert.format(index)) for index in range(experts.count))
     return (

@@ -1,15 +1,16 @@
 """Reads a checkpoint's modules, and hands them to a backend."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from octavo.models.checkpoint import Tensors
+from octavo.models.quantized.quantizer import Matrix, Quantizer
 from octavo.models.spec import NormSpec
-from octavo_backend import Backend, Norm, Weight
+from octavo_backend import Backend, Experts, Norm, Weight
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Modules:
     dtype: torch.dtype
     prefix: str = ""
     transposed: bool = False
+    quantizer: Quantizer = field(default_factory=Quantizer)
 
     def under(self, name: str, *, transposed: bool = False) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.", transposed=transposed)
@@ -26,13 +28,24 @@ class Modules:
     def read(self, name: str, *shape: int) -> Tensor:
         return self.tensors.read(self.prefix + name, *shape)
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
-        if self.transposed:
-            return self.read(f"{name}.weight", inputs, outputs).T
-        return self.read(f"{name}.weight", outputs, inputs)
+    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """Quantized, if the checkpoint or the `quantize` setting has it so."""
+        return self.narrow(name, self.tensors.matrix(self.prefix + name, outputs, inputs, self.transposed))
 
-    def prepare(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        return self.backend.prepare_weight([matrix], bias, self.dtype)
+    def narrow(self, name: str, matrix: Matrix) -> Matrix:
+        """Applies the `quantize` setting to a matrix of that module."""
+        return self.quantizer.narrow(self.backend, self.prefix + name, matrix)
+
+    def prepare(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
+        return self._fuse([matrix], bias)
+
+    def experts(self, matrices: Iterable[Sequence[Matrix]]) -> Experts:
+        def reported(expert: Sequence[Matrix]) -> Sequence[Matrix]:
+            self.quantizer.report(self.backend, expert[:2])
+            self.quantizer.report(self.backend, expert[2:])
+            return expert
+
+        return self.backend.prepare_experts(map(reported, matrices), self.dtype)
 
     def linear(
         self,
@@ -50,8 +63,8 @@ class Modules:
         parts = [self.matrix(name, rows, inputs) for name, rows in modules]
         bias = torch.cat([self.read(f"{name}.bias", rows) for name, rows in modules]) if biased else None
         if order is not None:
-            return self.prepare(torch.cat(parts)[order], None if bias is None else bias[order])
-        return self.backend.prepare_weight(parts, bias, self.dtype)
+            return self.prepare(self.quantizer.reorder(parts, order), None if bias is None else bias[order])
+        return self._fuse(parts, bias)
 
     def norm(self, name: str, spec: NormSpec, *shape: int, order: Tensor | None = None) -> Norm:
         def read(part: str) -> Tensor:
@@ -67,3 +80,7 @@ class Modules:
             read("weight") + spec.weight_offset if spec.weight else torch.ones(shape).to(self.backend.device)
         )
         return Norm(weight, spec.epsilon, read("bias") if spec.bias else None, spec.centered)
+
+    def _fuse(self, parts: Sequence[Matrix], bias: Tensor | None) -> Weight:
+        self.quantizer.report(self.backend, parts)
+        return self.backend.prepare(parts, bias, self.dtype)

@@ -62,7 +62,8 @@ def numerics_id(backend: Backend, dtype: str, settings: EngineSettings) -> str:
     if settings.allow_inexact_kv:
         log.warning("With allow_inexact_kv, an answer's bits depend on which engine computed its prompt.")
         return "any"
-    return f"{backend.name} ({backend.kernels}), {dtype}, octavo {version('octavo-core')}"
+    weights = f", {settings.quantize} weights" if settings.quantize else ""
+    return f"{backend.name} ({backend.kernels}), {dtype}{weights}, octavo {version('octavo-core')}"
 
 
 def _sha256(path: Path) -> str:

@@ -1,0 +1,1 @@
+"""Quantized weights: the `quantize` setting, and a reader for each published format."""

@@ -1,0 +1,83 @@
+"""compressed-tensors, as llm-compressor writes it."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import torch
+from pydantic import BaseModel, Field, PositiveInt, model_validator
+from torch import Tensor
+
+from octavo.models.quantized.stored import Bits, Format, StoredModule, integers, unpack
+from octavo_backend import Quantized
+
+_Layout = Literal["int-quantized", "float-quantized", "naive-quantized", "pack-quantized"]
+
+
+class _Weights(BaseModel):
+    num_bits: Bits = 8
+    type: Literal["int", "float"] = "int"
+    symmetric: bool = True
+    strategy: Literal["tensor", "channel", "group", "block"] | None = None
+    group_size: int | None = None
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+
+    @model_validator(mode="after")
+    def _check_floats(self) -> Self:
+        if self.type == "float" and (self.num_bits != 8 or not self.symmetric):
+            raise ValueError("floats should be symmetric and of 8 bits")
+        return self
+
+
+class _Group(BaseModel):
+    format: _Layout | Literal["dense"] | None = None
+    weights: _Weights | None = None
+
+
+class _Sparsity(BaseModel):
+    format: Literal["dense"] = "dense"
+
+
+class Compressed(Format):
+    name: ClassVar[str] = "compressed-tensors"
+
+    format: Literal[_Layout, "mixed-precision", "dense"] = "dense"
+    config_groups: dict[str, _Group] | None = None
+    sparsity_config: _Sparsity | None = None
+    transform_config: Annotated[dict[str, Any], Field(max_length=0)] | None = None
+
+    def read(self, module: StoredModule) -> Quantized | None:
+        if not module.has("weight_scale"):
+            return None
+        schemes = [group.weights for group in (self.config_groups or {}).values() if group.weights]
+        blocks = [one.block_structure for one in schemes if one.block_structure]
+        blocks += [(1, one.group_size) for one in schemes if one.group_size and one.group_size > 0]
+        scales, group = module.scales("weight_scale", blocks)
+        codes, bits = _codes(module, sorted({one.num_bits for one in schemes}))
+        if codes.dtype == torch.float8_e4m3fn:
+            return Quantized(codes, scales, group)
+        zeros = None
+        if module.has("weight_zero_point") or not any(one.symmetric for one in schemes):
+            zeros = _zeros(module, bits, scales.shape[1])
+        return integers(codes, scales, group, bits, zeros, module.order("weight_g_idx", group))
+
+
+def _codes(module: StoredModule, widths: list[Bits]) -> tuple[Tensor, Bits]:
+    if module.has("weight_packed"):
+        words = module.read("weight_packed", torch.int32)
+        for bits in widths:
+            if words.shape == (module.outputs, -(-module.inputs * bits // 32)):
+                return unpack(words, bits)[:, : module.inputs], bits
+        raise module.misfit("weight_packed", words)
+    codes = module.read("weight", None, module.outputs, module.inputs)
+    if codes.dtype not in (torch.int8, torch.float8_e4m3fn):
+        raise module.misfit("weight", codes)
+    narrow = 4 in widths and codes.dtype == torch.int8 and codes.min() >= -8 and codes.max() < 8
+    return codes, 4 if narrow else 8
+
+
+def _zeros(module: StoredModule, bits: Bits, groups: int) -> Tensor:
+    zeros = module.read("weight_zero_point")
+    if zeros.dtype == torch.int32 and zeros.shape == (-(-module.outputs * bits // 32), groups):
+        return unpack(zeros.T, bits)[:, : module.outputs].T
+    if zeros.dtype == torch.int8 and (zeros.numel() == 1 or zeros.shape == (module.outputs, groups)):
+        return zeros
+    raise module.misfit("weight_zero_point", zeros)

@@ -1,0 +1,90 @@
+"""From a config's quantization_config to the reader of its format."""
+
+import logging
+import reprlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from octavo.config.settings import EngineSettings
+from octavo.models.folder import read_json
+from octavo.models.quantized.awq import Awq
+from octavo.models.quantized.bitsandbytes import BitsAndBytes
+from octavo.models.quantized.compressed import Compressed
+from octavo.models.quantized.fp8 import Fp8
+from octavo.models.quantized.gptq import Gptq
+from octavo.models.quantized.quantizer import log_widening
+from octavo.models.quantized.stored import Format
+from octavo_protocol import ErrorCode, OctavoError
+
+_METHODS: dict[str, type[Format]] = {
+    "awq": Awq,
+    "bitsandbytes": BitsAndBytes,
+    "compressed-tensors": Compressed,
+    "fp8": Fp8,
+    "gptq": Gptq,
+}
+_STATIC_SCALES = {
+    "activations": {"input_scale", "activation_scale", "output_scale", "q_scale"},
+    "the KV cache": {"k_scale", "v_scale", "kv_scale"},
+}
+
+log = logging.getLogger(__name__)
+
+
+def read_format(config: Mapping[str, Any]) -> Format | None:
+    """From the contents of config.json. None if the checkpoint is not quantized."""
+    text = config.get("text_config")
+    values = config.get("quantization_config") or config.get("compression_config")
+    values = values or (text.get("quantization_config") if isinstance(text, dict) else None)
+    if not values:
+        return None
+    method = values.get("quant_method") if isinstance(values, dict) else None
+    if not isinstance(method, str) or method not in _METHODS:
+        raise OctavoError(
+            ErrorCode.NOT_IMPLEMENTED,
+            f"the checkpoint's quant_method is {reprlib.repr(method)}, which is not supported. Use one of "
+            f"{', '.join(_METHODS)}, or the unquantized checkpoint with --quantize.",
+        )
+    try:
+        return _METHODS[method].model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
+        value = "missing" if first["type"] == "missing" else reprlib.repr(first["input"])
+        raise OctavoError(
+            ErrorCode.NOT_IMPLEMENTED,
+            f"{method} checkpoints whose {field} is {value} are not supported ({first['msg']}). "
+            "Use another, or the unquantized checkpoint with --quantize.",
+        ) from None
+
+
+def check_checkpoint(folder: Path, settings: EngineSettings) -> str | None:
+    """The name of the format that the weights will be read from, if it is a quantized one."""
+    if not (stored := read_format(read_json(folder / "config.json"))):
+        return None
+    if settings.load_format == "random":
+        if not settings.quantize:
+            log.warning("Random weights are not %s, as the config has it. Set quantize.", stored.name)
+        return None
+    if settings.quantize:
+        raise OctavoError.invalid(
+            f"quantize is {settings.quantize}, but the checkpoint is already quantized ({stored.name}). "
+            "Leave quantize out.",
+            "quantize",
+        )
+    return stored.name
+
+
+def report_losses(stored: Format, names: Iterable[str]) -> None:
+    """Logs what is not taken as the checkpoint has it. `names` are those of its tensors."""
+    if stored.why_widened:
+        log_widening(stored.why_widened)
+    parts = {name.rpartition(".")[2] for name in names}
+    if unused := [what for what, own in _STATIC_SCALES.items() if own & parts]:
+        log.warning(
+            "The checkpoint's static scales for %s are not used: what is quantized is scaled as it runs.",
+            " and ".join(unused),
+        )

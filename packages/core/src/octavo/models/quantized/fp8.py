@@ -1,0 +1,26 @@
+"""FP8 with a scale for each block, as DeepSeek and Qwen publish it, or for each matrix."""
+
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import PositiveInt
+
+from octavo.models.quantized.stored import Format, StoredModule
+from octavo_backend import Quantized
+
+
+class Fp8(Format):
+    name: ClassVar[str] = "FP8"
+
+    fmt: Literal["e4m3"] = "e4m3"
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+
+    def read(self, module: StoredModule) -> Quantized | None:
+        # Despite the first name, both are factors.
+        part = next(filter(module.has, ["weight_scale_inv", "weight_scale"]), None)
+        if not part:
+            return None
+        codes = module.read("weight", torch.float8_e4m3fn, module.outputs, module.inputs)
+        return Quantized(
+            codes, *module.scales(part, [self.weight_block_size] if self.weight_block_size else [])
+        )
