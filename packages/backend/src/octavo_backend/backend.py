@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo_backend import host
-from octavo_backend.cache import PagedCache
+from octavo_backend.cache import AttentionOptions, PagedCache
 from octavo_backend.packed import PackedAttention
 from octavo_backend.quantized import Quantized, Scheme, round_to_nearest
 from octavo_backend.routing import Routing
@@ -89,6 +89,11 @@ class Backend:
     default_running = 128
     steps_in_flight = 1
     """2 if ops return before they have run, so that the host can prepare a step during the one before."""
+    warms_up = False
+    """Whether the largest step is tried before the cache is sized, and every bucket captured before serving.
+
+    The cache must then take a plan of no spans.
+    """
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or host.usable_cores()
@@ -130,6 +135,14 @@ class Backend:
         this backend's ops and its cache's `attend`, and takes views.
         """
         return lambda rows: step()
+
+    def recorder(self) -> Callable[[Callable[[], Tensor]], Callable[[int], Tensor]]:
+        """A `capture` for steps that may share memory: a result lasts until any of them runs again."""
+        return self.capture
+
+    def logit_rows(self, vocab_size: int) -> int:
+        """Scoring a prompt needs logits for every position. They are made and dropped so many at a time."""
+        return max((64 << 20) // (4 * vocab_size), 1)
 
     def allocate(self, layout: KVLayout, blocks: int, *, heads: int, rows: int, context: int) -> PagedCache:
         """Blocks 0 to `blocks` - 1, for `rows` sequences of up to `context` tokens and `heads` queries."""
@@ -199,6 +212,10 @@ class Backend:
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.linear(x.to(weight.data.dtype), weight.data, weight.bias).float()
 
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        """`linear`, with a result in float32 whatever the other activations are."""
+        return self.linear(x, weight)
+
     def linear_by_head(self, x: Tensor, weights: Sequence[Weight]) -> Tensor:
         """Of [tokens, heads, size], with a weight of one shape for each head."""
         return torch.stack([self.linear(*pair) for pair in zip(x.unbind(1), weights, strict=True)], 1)
@@ -225,6 +242,20 @@ class Backend:
         cos, sin = table[positions, None].chunk(2, -1)
         a, b = x[..., : table.shape[1]].chunk(2, -1)
         x[..., : table.shape[1]] = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    def rope_and_attend(
+        self,
+        cache: PagedCache,
+        layer: int,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        positions: Tensor,
+        table: Tensor,
+        options: AttentionOptions,
+    ) -> Tensor:
+        """One op, so that a device can rotate keys on their way into the cache. It may overwrite q and k."""
+        self.rope(qkv[0], positions, table)
+        self.rope(qkv[1], positions, table)
+        return cache.attend(layer, *qkv, options)
 
     def act(self, x: Tensor, kind: Activation) -> Tensor:
         return _ACTIVATIONS[kind](x)

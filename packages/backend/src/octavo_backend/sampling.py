@@ -69,6 +69,9 @@ class Sampler:
     def assign(self, row: int, rule: SamplingRule) -> None:
         self.rules[row] = rule
 
+    def warm_up(self, logits: Tensor) -> None:
+        """Compiles and reserves all that `sample` will need for logits of up to this shape."""
+
     def sample(self, logits: Tensor, readouts: Sequence[Readout]) -> Callable[[], list[Sample]]:
         """Starts the work. Rows of logits past the readouts are padding.
 

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from octavo.engine.messages import EngineInfo
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.transfer.identity import WeightsDigest, numerics_id
+from octavo.engine.trial import trial_step
 from octavo.models.checkpoint import Checkpoint, RandomTensors
 from octavo.models.config import read_config
 from octavo.models.loader import load_decoder
@@ -53,23 +55,25 @@ def build_engine(
 
     backend = model.backend
     layout = model.spec.kv_layout(backend.block_size, dtype)
-    blocks = _cache_blocks(settings.kv_cache_size, layout, context, backend)
     info = EngineInfo(
         device=backend.name,
         kernels=backend.kernels,
         exact=backend.exact,
         dtype=layout.dtype,
         vocab_size=model.spec.vocab_size,
-        max_context=min(context, blocks * layout.block_size),
+        max_context=context,
         max_running=settings.max_running or backend.default_running,
         max_batch_tokens=settings.max_batch_tokens or backend.default_batch_tokens,
         kv_layout=layout,
-        kv_blocks=blocks,
+        kv_blocks=1,
         honours_priority=policy.honours_priority,
         implementation=model.implementation,
         weights_id=digest.result(model),
         numerics_id=numerics_id(backend, layout.dtype, settings),
     )
+    with trial_step(model, info):
+        blocks = _cache_blocks(settings.kv_cache_size, layout, context, backend)
+    info = replace(info, kv_blocks=blocks, max_context=min(context, blocks * layout.block_size))
     _report(info, context, backend.threads, quantization)
     scheduler = Scheduler(
         BlockTables(new_pool(blocks), layout.block_size),
@@ -78,7 +82,10 @@ def build_engine(
         max_running=info.max_running,
         max_batch_tokens=info.max_batch_tokens,
     )
-    return Engine(info, scheduler, Runner(model, info), backend.steps_in_flight)
+    runner = Runner(model, info)
+    if backend.warms_up:
+        runner.warm_up()
+    return Engine(info, scheduler, runner, backend.steps_in_flight)
 
 
 def _native(
@@ -92,7 +99,7 @@ def _native(
     on_layer: Callable[[], None],
 ) -> Model:
     backend.enter_thread()
-    tensors = RandomTensors() if settings.load_format == "random" else Checkpoint(folder)
+    tensors = RandomTensors(backend.device) if settings.load_format == "random" else Checkpoint(folder)
     quantizer = Quantizer(settings.quantize, spec)
     _check_fit(quantizer.weight_bytes(backend, spec, dtype, tensors.quantized_bytes), backend)
     with _progress_bar() as bar:

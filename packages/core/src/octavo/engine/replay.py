@@ -13,6 +13,7 @@ class Replayed:
         """Fill the first rows of `buffers`, then call this with their number."""
         self.buffers = buffers
         self._backend = backend
+        self._capture = backend.recorder()
         self._function = function
         self._most = len(buffers[0])
         self._captured: dict[int, Callable[[int], Tensor]] = {}
@@ -23,8 +24,17 @@ class Replayed:
         if bucket is None:
             return self._bound(rows)()
         if bucket not in self._captured:
-            self._captured[bucket] = self._backend.capture(self._bound(bucket))
+            self._captured[bucket] = self._capture(self._bound(bucket))
         return self._captured[bucket](rows)
+
+    def warm_up(self, only_largest: bool) -> Tensor:
+        """Captures the buckets, largest first so that the others fit in its memory. Returns its result."""
+        result = self(self._most)
+        if not only_largest:
+            buckets = {self._backend.bucket(rows, self._most) for rows in range(1, self._most)}
+            for bucket in sorted(filter(None, buckets - self._captured.keys()), reverse=True):
+                self._captured[bucket] = self._capture(self._bound(bucket))
+        return result
 
     def _bound(self, rows: int) -> Callable[[], Tensor]:
         return partial(self._function, *(buffer[:rows] for buffer in self.buffers))

@@ -14,9 +14,6 @@ from octavo.engine.replay import Replayed
 from octavo.models.model import Model
 from octavo_backend import Readout, SamplingRule, Spans
 
-MOST_LOGIT_BYTES = 64 << 20
-"""Scoring a prompt needs logits for every position. They are made and dropped in parts of this size."""
-
 
 class Runner:
     def __init__(self, model: Model, info: EngineInfo) -> None:
@@ -40,13 +37,19 @@ class Runner:
         self._ids, self._positions = integers(info.max_batch_tokens), integers(info.max_batch_tokens)
         self._body = Replayed(backend, partial(model.forward, cache=self.cache), self._ids, self._positions)
         self._hidden = torch.empty(0)
-        self._logit_rows = min(max(MOST_LOGIT_BYTES // (4 * info.vocab_size), 1), info.max_batch_tokens)
+        self._logit_rows = min(backend.logit_rows(info.vocab_size), info.max_batch_tokens)
 
     @cached_property
     def _head(self) -> Replayed:
         """Made after the first forward, which shows the backend's dtype for activations."""
         buffer = self._hidden.new_zeros(self._logit_rows, self._hidden.shape[1])
         return Replayed(self._backend, self._model.logits, buffer)
+
+    def warm_up(self, only_largest: bool = False) -> None:
+        """Runs steps of nothing but padding, for a backend that `warms_up`."""
+        self.cache.plan(Spans(*np.zeros((3, 0), np.int32)))
+        self._hidden = self._body.warm_up(only_largest)
+        self._sampler.warm_up(self._head.warm_up(only_largest))
 
     def forward(self, batch: Batch) -> None:
         self._apply_changes(batch)

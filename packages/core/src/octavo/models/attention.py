@@ -30,10 +30,11 @@ class Attention:
         if spec.qkv_limit:
             for part in (q, k, v):
                 ops.clamp(part, spec.qkv_limit)
-        if self.rope is not None:
-            ops.rope(q, positions, self.rope)
-            ops.rope(k, positions, self.rope)
-        x = cache.attend(self.layer, q, k, v, spec.layers[self.layer].attention)
+        options = spec.layers[self.layer].attention
+        if self.rope is None:
+            x = cache.attend(self.layer, q, k, v, options)
+        else:
+            x = ops.rope_and_attend(cache, self.layer, (q, k, v), positions, self.rope, options)
         return ops.linear(x.flatten(1), self.out)
 
 

@@ -112,7 +112,10 @@ class Checkpoint:
 
 
 class RandomTensors:
-    """For benchmarks. The same in every process."""
+    """For benchmarks. The same in every process. Matrices are made on the device, which is far quicker."""
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self._device = device
 
     quantized_bytes = None
 
@@ -122,9 +125,9 @@ class RandomTensors:
     def read(self, name: str, *shape: int) -> Tensor:
         if len(shape) == 1 or "norm" in name:
             return torch.full(shape, 0.0 if name.endswith(".bias") else 1.0)
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         bound = (3 / shape[1]) ** 0.5
-        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+        return torch.empty(shape, device=self._device).uniform_(-bound, bound, generator=generator)
 
     def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
         if transposed:

@@ -66,7 +66,7 @@ class Decoder:
             state = self._join(
                 self._mlp(last, self._join(None, state, last.mlp_norm)), state, self.final_norm
             )
-        logits = self._adjust(self.backend.linear(state, self.head), None, self.spec.logit_scale)
+        logits = self._adjust(self.backend.logits(state, self.head), None, self.spec.logit_scale)
         if self.spec.logit_cap:
             self.backend.soft_cap(logits, self.spec.logit_cap)
         return logits

@@ -1,0 +1,30 @@
+"""A step of the largest size, run before the cache is sized, so that the cache can take all that is left."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from octavo.engine.messages import EngineInfo
+from octavo.engine.runner import Runner
+from octavo.models.model import Model
+from octavo_protocol import ErrorCode, OctavoError
+
+
+@contextmanager
+def trial_step(model: Model, info: EngineInfo) -> Iterator[None]:
+    """Inside, a runner holds all the memory that one needs beside its cache."""
+    if not model.backend.warms_up:
+        yield
+        return
+    free = model.backend.free_memory()
+    try:
+        runner = Runner(model, info)
+        runner.warm_up(only_largest=True)
+    except torch.OutOfMemoryError:
+        raise OctavoError(
+            ErrorCode.RESOURCE_EXHAUSTED,
+            f"a step of {info.max_batch_tokens:,} tokens needs more than the {free:,} bytes that are free "
+            "beside the weights. Lower --max-batch-tokens or --max-running, or use --quantize.",
+        ) from None
+    yield
