@@ -1,13 +1,12 @@
 """The built-in transports, and finding one by name."""
 
-from importlib.metadata import entry_points
-
 from octavo_comm.connection import BuiltinConnection
 from octavo_comm.interface import BlockSource, Connection, Listener, Transport
 from octavo_comm.listener import BuiltinListener
 from octavo_comm.settings import Identity, Options
 from octavo_comm.shm.lane import SUPPORTED
 from octavo_protocol import ErrorCode, OctavoError
+from octavo_protocol.plugins import load_plugin, plugin_names
 
 _GROUP = "octavo.transports"
 
@@ -58,9 +57,8 @@ def connect(
 def _find(name: str) -> Transport:
     if name == "auto":
         return AutoTransport()
-    found = entry_points(group=_GROUP)
-    if name not in found.names:
-        choices = ", ".join(["auto", *sorted(found.names)])
+    if name not in plugin_names(_GROUP):
+        choices = ", ".join(["auto", *plugin_names(_GROUP)])
         raise OctavoError.invalid(f"no transport is named {name!r}. Choose from {choices}.", "transport")
-    transport: Transport = found[name].load()()
+    transport: Transport = load_plugin(_GROUP, name, "transport")()
     return transport

@@ -24,27 +24,46 @@ def open_backend(folder: Path, settings: EngineSettings) -> Backend:
 
 def choose_backend(device: str) -> type[Backend]:
     if device != "auto":
-        return _load(device)
-    usable, problems = survey_backends()
+        backend, reason = _load(device)
+        if reason:
+            raise OctavoError(ErrorCode.UNAVAILABLE, _cannot_be_used(device, reason), "device")
+        return backend
+    usable, absent, broken = survey_backends()
+    for problem in broken.values():
+        log.warning("Passing over a plugin: %s", problem)
     best = max(usable.values(), key=lambda backend: backend.preference)
     if best is Backend:
-        log.warning("Running on the slow, inexact reference backend. %s", " ".join(problems.values()))
+        log.warning("Running on the slow, inexact reference backend. %s", " ".join(absent.values()))
     return best
 
 
-def survey_backends() -> tuple[dict[str, type[Backend]], dict[str, str]]:
-    """Those that can run here, and what is wrong with each of the others."""
-    usable, problems = {}, {}
+def survey_backends() -> tuple[dict[str, type[Backend]], dict[str, str], dict[str, str]]:
+    """Those that can run here, why others cannot, and what is wrong with those that do not even load."""
+    usable, absent, broken = {}, {}, {}
     for name in plugins.plugin_names(plugins.BACKENDS):
         try:
-            usable[name] = _load(name)
+            backend, reason = _load(name)
         except OctavoError as error:
-            problems[name] = error.message
-    return usable, problems
+            broken[name] = error.message
+            continue
+        if reason:
+            absent[name] = _cannot_be_used(name, reason)
+        else:
+            usable[name] = backend
+    return usable, absent, broken
 
 
-def _load(name: str) -> type[Backend]:
-    backend: type[Backend] = plugins.load_plugin(plugins.BACKENDS, name, "device")
-    if reason := backend.why_unavailable():
-        raise OctavoError(ErrorCode.UNAVAILABLE, f"the device {name!r} cannot be used: {reason}.", "device")
-    return backend
+def _load(name: str) -> tuple[type[Backend], str | None]:
+    """A backend, and why it cannot run here if it cannot."""
+    backend = plugins.load_plugin(plugins.BACKENDS, name, "device")
+    try:
+        if not (isinstance(backend, type) and issubclass(backend, Backend)):
+            raise TypeError("it is not a subclass of octavo_backend.Backend")
+        return backend, backend.why_unavailable()
+    except Exception as error:
+        message = f"the device {name!r} is broken: {error!r}. Upgrade or remove its package."
+        raise OctavoError(ErrorCode.UNAVAILABLE, message, "device") from error
+
+
+def _cannot_be_used(name: str, reason: str) -> str:
+    return f"the device {name!r} cannot be used: {reason}."

@@ -1,0 +1,70 @@
+"""A plugin that is too old, too new or broken is reported, and harms nothing else."""
+
+import json
+
+import pytest
+
+from octavo import OctavoError
+from octavo.cli.info import info
+from octavo.config import plugins
+from octavo.engine.devices import choose_backend
+
+BACKEND = "import octavo_backend\nclass Plugin(octavo_backend.Backend):\n    preference = 1000\n    "
+SOURCES = {
+    "ancient": (BACKEND + "octavo_interface = 0", "too old.*Upgrade odd-plugins"),
+    "futuristic": (BACKEND + "octavo_interface = 99", "too new.*version 99.*Upgrade Octavo"),
+    "lonely": ("import a_driver_that_is_not_here", "failed to import.*a_driver_that_is_not_here"),
+    "quitter": ("raise SystemExit(3)", "failed to import: SystemExit"),
+}
+BACKENDS_ONLY = {
+    "impostor": ("Plugin = 5", "not a subclass"),
+    "prober": (BACKEND + "why_unavailable = lambda: 1 / 0", "ZeroDivisionError"),
+}
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(sources, groups):
+        (metadata := tmp_path / "odd_plugins-1.dist-info").mkdir()
+        (metadata / "METADATA").write_text("Name: odd-plugins\nVersion: 1\n")
+        entries = "".join(f"{name} = octavo_{name}:Plugin\n" for name in sources)
+        (metadata / "entry_points.txt").write_text("".join(f"[{group}]\n{entries}" for group in groups))
+        for name, (source, _) in sources.items():
+            (tmp_path / f"octavo_{name}.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+def facts(capsys):
+    info(as_json=True)
+    return json.loads(capsys.readouterr().out)
+
+
+def test_info_reports_them_in_every_group(install, capsys):
+    assert facts(capsys)["broken_plugins"] == {}
+    install(SOURCES, plugins.GROUPS)
+    broken = facts(capsys)["broken_plugins"]
+    for group, what in plugins.GROUPS.items():
+        assert broken[group].keys() == SOURCES.keys()
+        for name, (_, complaint) in SOURCES.items():
+            with pytest.raises(OctavoError, match=complaint) as raised:
+                plugins.load_plugin(group, name, what)
+            assert broken[group][name] == raised.value.message
+
+
+def test_auto_passes_over_them_with_a_warning(install, caplog):
+    before = choose_backend("auto")
+    install(SOURCES | BACKENDS_ONLY, [plugins.BACKENDS])
+    assert choose_backend("auto") is before
+    for name, (_, complaint) in (SOURCES | BACKENDS_ONLY).items():
+        assert repr(name) in caplog.text
+        with pytest.raises(OctavoError, match=complaint):
+            choose_backend(name)
+
+
+def test_info_survives_a_device_that_fails_to_start(install, capsys):
+    install({"faulty": (BACKEND + "def __init__(self): raise OSError('no card')", "")}, [plugins.BACKENDS])
+    devices = facts(capsys)["devices"]
+    assert "no card" in devices["faulty"]["reason"]
+    assert devices["reference"]["available"]
