@@ -1,0 +1,19 @@
+"""Checks a backend against `reference`: `python -m octavo_backend.conformance NAME`, or from pytest:
+
+@pytest.mark.parametrize("check", CHECKS, ids=str)
+def test_conforms(check):
+    check.verify(MyBackend())
+"""
+
+from octavo_backend.conformance import attention, blocks, ops, runtime, sampling
+from octavo_backend.conformance.check import DTYPES, Check, Outcome
+
+__all__ = ["CHECKS", "DTYPES", "Check", "Outcome"]
+
+CHECKS: tuple[Check, ...] = (
+    *ops.CHECKS,
+    *attention.CHECKS,
+    *blocks.CHECKS,
+    *sampling.CHECKS,
+    *runtime.CHECKS,
+)

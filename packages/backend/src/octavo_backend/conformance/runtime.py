@@ -1,0 +1,98 @@
+"""A backend's facts, its transfers from the host, and a captured step of a one-layer model."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo_backend.backend import Norm
+from octavo_backend.conformance.check import Check
+from octavo_backend.conformance.paged import Paged
+from octavo_backend.conformance.rig import Rig, expect_equal, require
+
+_MOST_TOKENS, _CONTEXT = 40, 300
+
+
+def facts(rig: Rig) -> None:
+    backend = rig.backend
+    backend.enter_thread()
+    backend.expect_weights(1 << 16)
+    for name in ("block_size", "default_batch_tokens", "default_running", "steps_in_flight", "threads"):
+        value = getattr(backend, name)
+        require(isinstance(value, int) and value > 0, f"{name} is {value!r}, not a positive int")
+    require(isinstance(backend.kernels, str) and backend.kernels, f"kernels is {backend.kernels!r}")
+    require((reason := backend.why_unavailable()) is None, f"why_unavailable() is {reason!r}")
+    cache, free = backend.default_cache_bytes(1 << 20), backend.free_memory()
+    require(0 < cache <= free, f"the default cache takes {cache:,} bytes, and {free:,} are free")
+
+
+def put_and_take(rig: Rig) -> None:
+    table = rig.ids(60, 100).view(3, 20)
+    expected, values = table.cpu().clone(), np.arange(7, dtype=np.int32)
+    expected[1, 5:12] = torch.from_numpy(values)
+    rig.backend.put(values, table[1, 5:])
+    values[:] = -1  # The caller's array is its own again at once.
+    expect_equal(table, expected, "a table after put")
+    rows = np.array([4, 0, 4, 8], np.int64)
+    for x, out in ((table.view(-1), rig.ids(6, 100)), (rig.activations(9, 37), rig.activations(6, 37))):
+        expected = torch.cat([x.cpu()[rows], out.cpu()[4:]])
+        rig.backend.take(x, rows, out)
+        expect_equal(out, expected, f"a buffer after take from {x.ndim} dimensions")
+
+
+def _one_layer(rig: Rig, paged: Paged) -> Callable[[Tensor, Tensor], Tensor]:
+    ops, embedding, qkv, out = rig.backend, rig.weight(_CONTEXT, 48), rig.weight(256, 48), rig.weight(48, 128)
+    norm, table = Norm(rig.constants(48, spread=0.3), 1e-5), rig.constants(_CONTEXT, 64, spread=0.7)
+
+    def forward(ids: Tensor, positions: Tensor) -> Tensor:
+        residual = ops.embed(ids, embedding)
+        q, k, v = paged.split(ops.linear(ops.norm(residual, norm), qkv).unflatten(1, (-1, 64)))
+        ops.rope(q, positions, table)
+        ops.rope(k, positions, table)
+        x = paged.cache.attend(0, q, k, v, paged.options)
+        return ops.add_norm(ops.linear(x.flatten(1), out), residual, norm)
+
+    return forward
+
+
+def _steps(rig: Rig, captured: bool) -> Tensor:
+    """Steps of one size differ in their rows, lengths and blocks, so a replay can assume none of them."""
+    paged = Paged(rig, (2, 1, 64), _CONTEXT)
+    forward, tokens = _one_layer(rig, paged), rig.ids(3 * _CONTEXT, _CONTEXT)
+    ids, positions = (torch.zeros(_MOST_TOKENS, dtype=torch.int32, device=tokens.device) for _ in range(2))
+    replay = rig.replayed(forward, ids, positions)
+    lengths, results = [0, 0, 0], []
+    for row in range(3):
+        paged.cache.assign(row, 0, [0] * len(paged.blocks[row]))
+    for counts in [
+        (1, 0, 0),
+        (1, 1, 1),
+        (3, 0, 0),
+        (0, 0, 1),
+        *[(38, 1, 1), (0, 1, 0)] * 7,
+        (1, 1, 1),
+        (1, 0, 0),
+    ]:
+        spans = [(row, lengths[row], lengths[row] + count) for row, count in enumerate(counts) if count]
+        for row, _, end in spans:
+            lengths[row] = end
+            paged.cache.assign(row, 0, paged.blocks[row][: -(-end // paged.layout.block_size)])
+        places = np.concatenate([row * _CONTEXT + np.arange(start, end) for row, start, end in spans])
+        rig.backend.take(tokens, places, ids)
+        rig.backend.put((places % _CONTEXT).astype(np.int32), positions)
+        paged.plan(*spans)
+        rows = len(places)
+        results.append((replay(rows) if captured else forward(ids[:rows], positions[:rows]))[:rows].clone())
+    return torch.cat(results)
+
+
+def capture(rig: Rig) -> None:
+    got = _steps(rig, captured=True)
+    rig.expect_close(got, _steps(rig.oracle(), captured=False), "replayed steps")
+    rig.expect_same(
+        got, _steps(Rig(rig.backend, rig.dtype), captured=False), "replayed steps, against plain ones"
+    )
+
+
+CHECKS = [Check("facts", facts), Check("put and take", put_and_take), Check("capture", capture)]
