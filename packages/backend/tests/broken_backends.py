@@ -98,6 +98,18 @@ def adapts_rows_of_the_base_model(add_low_rank, x, slots, *rest):
     add_low_rank(x, slots.clamp(min=0), *rest)
 
 
+@fault("linear: quantized checkpoint", Backend, "prepare_quantized")
+def ignores_the_order_of_inputs(prepare_quantized, parts, *rest):
+    return prepare_quantized([replace(part, order=None) for part in parts], *rest)
+
+
+@fault("packed_attention", Backend, "packed_attention")
+def lets_sequences_see_each_other(packed_attention, *arguments):
+    attention = packed_attention(*arguments)
+    attention.plan = lambda counts: type(attention).plan(attention, counts.sum(keepdims=True))
+    return attention
+
+
 @fault("put and take", Backend, "put")
 def clears_past_the_values(put, values, out):
     put(values, out.zero_())

@@ -5,15 +5,11 @@ def test_conforms(check):
     check.verify(MyBackend())
 """
 
-from octavo_backend.conformance import attention, blocks, ops, runtime, sampling
+from octavo_backend.conformance import attention, blocks, ops, packed, quantized, runtime, sampling
 from octavo_backend.conformance.check import DTYPES, Check, Outcome
 
 __all__ = ["CHECKS", "DTYPES", "Check", "Outcome"]
 
-CHECKS: tuple[Check, ...] = (
-    *ops.CHECKS,
-    *attention.CHECKS,
-    *blocks.CHECKS,
-    *sampling.CHECKS,
-    *runtime.CHECKS,
+CHECKS: tuple[Check, ...] = tuple(
+    check for part in (ops, quantized, attention, packed, blocks, sampling, runtime) for check in part.CHECKS
 )

@@ -41,7 +41,7 @@ def _speed(check: Check, backend: Backend, dtype: str) -> list[str]:
 
 
 def _line(name: str, cells: Sequence[str], time: str = "", ratio: str = "") -> str:
-    return f"{name:<28}{''.join(f'{cell:<10}' for cell in cells)}{time:>10}  {ratio}".rstrip()
+    return f"{name:<30}{''.join(f'{cell:<10}' for cell in cells)}{time:>10}  {ratio}".rstrip()
 
 
 def _open(name: str, threads: int | None) -> Backend:

@@ -26,7 +26,8 @@ class _Filled(Paged):
     def canonical(self) -> Tensor:
         """Row 0's full blocks, laid out from the tokens and not by any cache."""
         by_token = torch.stack([torch.stack(self.split(qkv[: self.full])[1:]) for qkv in self.layers])
-        return by_token.unflatten(2, (2, -1)).movedim(2, 0).to("cpu", self.rig.stored).contiguous()
+        blocks: Tensor = by_token.unflatten(2, (2, -1))
+        return blocks.movedim(2, 0).to("cpu", self.rig.stored).contiguous()
 
     def expect_row_0s_blocks(self, row: int, what: str) -> None:
         for layer, qkv in enumerate(self.layers):

@@ -84,7 +84,7 @@ def gated_mlp(rig: Rig, rows: int, hidden: int, inner: int, kind: Activation, bi
 
 def moe(rig: Rig, rows: int, hidden: int, inner: int, routing: Routing, kind: Activation) -> Op:
     shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
-    matrices = ([rig.matrix(*shape) for shape in shapes] for _ in range(_EXPERTS))
+    matrices = ([rig.pack(rig.matrix(*shape)) for shape in shapes] for _ in range(_EXPERTS))
     experts = rig.backend.prepare_experts(matrices, rig.stored)
     bias = rig.constants(_EXPERTS, spread=0.25) if routing.sigmoid else None
     x = rig.activations(rows, hidden)

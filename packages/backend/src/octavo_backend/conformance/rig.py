@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from octavo_backend.backend import Backend, Weight
+from octavo_backend.quantized import Quantized
 
-_TOLERANCES = {torch.float32: 3e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+COARSE = 4e-2
+_TOLERANCES = {torch.float32: 3e-5, torch.float16: 5e-3, torch.bfloat16: COARSE}
 """As a share of the expected value plus its neighbours' root mean square. They allow a few roundings."""
 
 
@@ -24,17 +26,19 @@ def require(condition: object, complaint: str) -> None:
 class Rig:
     """Every rig of one `dtype` draws the same numbers, which that dtype holds without rounding."""
 
-    def __init__(self, backend: Backend, dtype: torch.dtype, stored: torch.dtype | None = None) -> None:
-        self.backend, self.dtype = backend, dtype
-        self.stored = stored or dtype
-        """Of weights and KV."""
+    def __init__(self, backend: Backend, dtype: torch.dtype) -> None:
+        self.backend = self.subject = backend
+        self.dtype = self.stored = dtype
+        """`stored` is that of weights and KV."""
+        self.tolerance = _TOLERANCES[dtype]
+        self.pack: Callable[[Tensor], Tensor | Quantized] = lambda matrix: matrix
         self.generator = torch.Generator().manual_seed(0)
 
     def oracle(self) -> "Rig":
         """`reference` in float32, with the same block size, at the start of the same numbers."""
-        reference = Backend(self.backend.threads)
-        reference.block_size = self.backend.block_size
-        return Rig(reference, self.dtype, torch.float32)
+        rig = Rig(Backend(self.backend.threads), self.dtype)
+        rig.subject, rig.stored, rig.backend.block_size = self.backend, torch.float32, self.backend.block_size
+        return rig
 
     @cached_property
     def activation_dtype(self) -> torch.dtype:
@@ -63,7 +67,7 @@ class Rig:
     def weight(self, outputs: int, inputs: int, biased: bool = False) -> Weight:
         bias = self.values(outputs) if biased else None
         parts = self.matrix(outputs, inputs).split(outputs // 3 + 1)
-        return self.backend.prepare_weight(parts, bias, self.stored)
+        return self.backend.prepare([self.pack(part) for part in parts], bias, self.stored)
 
     def replayed(self, function: Callable[..., Tensor], *buffers: Tensor) -> Callable[[int], Tensor]:
         """Runs `function` on so many rows of the buffers as the engine does: captured, if in a bucket."""
@@ -90,7 +94,7 @@ class Rig:
         )
         got, expected = got.cpu().double(), expected.cpu().double()
         usual = expected.square().mean(-1, keepdim=True).clamp(min=expected.square().mean()).sqrt()
-        allowed = _TOLERANCES[self.dtype] * (expected.abs() + usual)
+        allowed = self.tolerance * (expected.abs() + usual)
         _expect_none(~((got - expected).abs() <= allowed), got, expected, what)
 
     def expect_same(self, got: Tensor, expected: Tensor, what: str) -> None:

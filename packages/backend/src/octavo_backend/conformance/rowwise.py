@@ -21,11 +21,13 @@ def rowwise(
     name: str,
     build: Callable[..., Op],
     cases: Sequence[tuple[Any, ...]],
-    timed: tuple[Any, ...],
+    timed: tuple[Any, ...] | None,
     optional: bool = False,
 ) -> Check:
     """`build` is called with a rig, a number of rows and a case."""
-    return Check(name, partial(_test, build), cases, optional, partial(_workload, build, timed))
+    return Check(
+        name, partial(_test, build), cases, optional, partial(_workload, build, timed) if timed else None
+    )
 
 
 def _test(build: Callable[..., Op], rig: Rig, *case: Any) -> None:

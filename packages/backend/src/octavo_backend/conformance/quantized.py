@@ -1,0 +1,98 @@
+"""The ops that take a weight, on quantized ones: the backend's own, and a checkpoint's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo_backend.conformance import ops
+from octavo_backend.conformance.check import Check
+from octavo_backend.conformance.rig import COARSE, Rig, require
+from octavo_backend.conformance.rowwise import Op, rowwise
+from octavo_backend.quantized import Quantized, Scheme, round_to_nearest
+from octavo_backend.routing import Routing
+from octavo_protocol import ErrorCode, OctavoError
+
+_MOST_ERROR = {"int8": 0.02, "fp8": 0.05, "int4": 0.15}
+"""Of normal weights, as a share of their norm: about twice that of plain rounding, or less."""
+
+
+def _own(rig: Rig, matrix: Tensor, scheme: Scheme) -> Quantized:
+    if scheme not in rig.subject.quantizations:
+        raise OctavoError(ErrorCode.NOT_IMPLEMENTED, f"{scheme} is not among its quantizations.")
+    return rig.subject.quantize(matrix, scheme)
+
+
+def _stored(rig: Rig, matrix: Tensor, scheme: Scheme, group: int | None, extras: str = "") -> Quantized:
+    plain = round_to_nearest(matrix, scheme, group)
+    scales = plain.scales.half()
+    offsets = scales * rig.values(*scales.shape, spread=2).half() if "offsets" in extras else None
+    order = torch.arange(matrix.shape[1]).flip(0).roll(5) if "order" in extras else None
+    return replace(plain, scales=scales, offsets=offsets, order=order)
+
+
+def _on(build: Callable[..., Op], sizes: tuple[Any, ...], rig: Rig, rows: int, *form: Any) -> Op:
+    """A form is a scheme alone for the backend's own; else it has a group too."""
+    rig.tolerance = COARSE  # A kernel may round its activations to 8 bits.
+    rig.pack = lambda matrix: (_own if len(form) == 1 else _stored)(rig, matrix, *form)
+    return build(rig, rows, *sizes)
+
+
+def _linear(rig: Rig, rows: int, outputs: int, inputs: int, *form: Any) -> Op:
+    return _on(ops.linear, (outputs, inputs, True), rig, rows, *form)
+
+
+def quantize(rig: Rig, scheme: Scheme) -> None:
+    matrix, x = rig.matrix(48, 256), rig.activations(5, 256)
+    matrix[3] = 0
+    own = _own(rig, matrix, scheme)
+    error = float((own.widen() - matrix).norm() / matrix.float().norm())
+    require(error < _MOST_ERROR[scheme], f"the weights are off by {error:.1%}")
+    # As when a checkpoint keeps q, k and v in different layouts.
+    parts = [own, _stored(rig, matrix[:20], "int8", None), _stored(rig, matrix[:17], "int4", 64, "offsets")]
+    require(
+        (reason := rig.backend.why_widened(parts)) is None or reason.strip(), "why_widened gives no reason"
+    )
+    rig.tolerance, expected = COARSE, x.cpu().float() @ torch.cat([part.widen() for part in parts]).T
+    weight = rig.backend.prepare_quantized(parts, None, rig.stored)
+    rig.expect_close(rig.backend.linear(x, weight), expected, "linear on parts of different layouts")
+
+
+_STORED: list[tuple[Any, ...]] = [
+    (40, 256, "int8", None),
+    (17, 33, "int8", 32),
+    (48, 256, "int4", 128, "offsets"),
+    (33, 96, "int4", 32, "offsets, order"),
+    (40, 256, "fp8", 128),
+]
+_FORMS = [("int8", None), ("int4", 32, "offsets")]
+
+CHECKS = [
+    *(
+        check
+        for scheme in _MOST_ERROR
+        for check in (
+            Check(f"quantize: {scheme}", quantize, [(scheme,)], optional=True),
+            rowwise(
+                f"linear: {scheme}",
+                _linear,
+                [(64, 256, scheme), (17, 33, scheme)],
+                (4096, 1024, scheme),
+                True,
+            ),
+        )
+    ),
+    rowwise("linear: quantized checkpoint", _linear, _STORED, (4096, 1024, "int4", 128, "offsets"), True),
+    *(
+        rowwise(f"{build.__name__}: quantized", partial(_on, build, sizes), _FORMS, None, optional=True)
+        for build, sizes in (
+            (ops.embed, (37, 96)),
+            (ops.linear_by_head, (2, 80, 32)),
+            (ops.gated_mlp, (64, 96, "silu", False)),
+            (ops.moe, (64, 32, Routing(3), "silu")),
+        )
+    ),
+]
