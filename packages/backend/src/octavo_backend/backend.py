@@ -177,7 +177,7 @@ class Backend:
         return self.prepare_weight([part.widen(dtype) for part in parts], bias, dtype)
 
     def prepare(self, parts: Sequence[Tensor | Quantized], bias: Tensor | None, dtype: torch.dtype) -> Weight:
-        """`prepare_quantized` if every part is quantized. Otherwise `prepare_weight`, widening any that is."""
+        """`prepare_quantized` if every part is quantized. Else `prepare_weight`, widening any that is."""
         quantized = [part for part in parts if isinstance(part, Quantized)]
         if len(quantized) == len(parts):
             return self.prepare_quantized(quantized, bias, dtype)

@@ -22,6 +22,8 @@ class Request:
     """Lower runs first."""
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     """Only requests with the same salt share cached blocks."""
+    lora: Annotated[str, Field(min_length=1, max_length=128)] | None = None
+    """The name of a loaded adapter."""
     marker_token_ids: Annotated[tuple[TokenId, ...], Field(max_length=MAX_TOKEN_IDS)] = ()
     """Special tokens that are never skipped, because they mark the answer's tool calls and reasoning."""
     hand_over: HandOver | None = None

@@ -24,6 +24,7 @@ class _OpenChoice:
 
 class Answer:
     def __init__(self, submit: Submit, tokenizer: Tokenizer | None, sink: Sink) -> None:
+        self.adapter = submit.adapter
         self._request = submit.request
         self._params = submit.request.sampling
         self._sink = sink

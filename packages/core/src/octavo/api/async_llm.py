@@ -1,6 +1,7 @@
 """The asyncio API."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any, Self
 
@@ -33,11 +34,12 @@ class AsyncLLM(BaseLLM):
         prompts: Prompt | Iterable[Prompt],
         params: Params = None,
         *,
+        lora: str | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
     ) -> list[Completion]:
         requests = await asyncio.to_thread(
-            self._requests, prompts, params, priority=priority, cache_salt=cache_salt
+            self._requests, prompts, params, lora=lora, priority=priority, cache_salt=cache_salt
         )
         return await self._complete(requests)
 
@@ -50,6 +52,7 @@ class AsyncLLM(BaseLLM):
         tool_choice: ToolChoice = "auto",
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora: str | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
     ) -> Completion:
@@ -62,6 +65,7 @@ class AsyncLLM(BaseLLM):
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             template_arguments=chat_template_kwargs,
+            lora=lora,
             priority=priority,
             cache_salt=cache_salt,
         )
@@ -73,6 +77,7 @@ class AsyncLLM(BaseLLM):
         params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora: str | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
     ) -> AsyncGenerator[Delta, None]:
@@ -81,6 +86,7 @@ class AsyncLLM(BaseLLM):
             prompt,
             params,
             chat_template_kwargs,
+            lora=lora,
             priority=priority,
             cache_salt=cache_salt,
         )
@@ -90,6 +96,12 @@ class AsyncLLM(BaseLLM):
                     raise_if_failed(event)
                     if isinstance(event, Delta):
                         yield event
+
+    async def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        await asyncio.to_thread(self._frontend.load_lora, name, os.fspath(path))
+
+    async def unload_lora(self, name: str) -> None:
+        self._frontend.unload_lora(name)
 
     async def _complete(self, requests: list[Request]) -> list[Completion]:
         with AsyncEvents(self._frontend, requests) as events:

@@ -8,16 +8,29 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from pydantic import ValidationError
 
+from octavo.api.adapters import Adapters
 from octavo.api.admission import Admission
 from octavo.api.answer import Answer, Sink
 from octavo.config.settings import EngineSettings
 from octavo.engine.link import EngineProcess, EngineThread
-from octavo.engine.messages import Abort, EngineStats, Report, ResetPrefixCache, Update, Vocabulary
-from octavo.models.folder import find_model
+from octavo.engine.messages import (
+    Abort,
+    AdapterId,
+    Command,
+    Done,
+    EngineStats,
+    LoadAdapter,
+    Report,
+    ResetPrefixCache,
+    Update,
+    Vocabulary,
+)
+from octavo.models.folder import find_adapter, find_model
 from octavo.models.generation import GenerationDefaults
 from octavo.text.grammar import check_grammar
 from octavo.text.style import ChatStyle, recognise
@@ -42,7 +55,7 @@ def _not_a_prompt() -> OctavoError:
 
 
 class Frontend:
-    """Safe to use from several threads. Nothing here waits for the engine, once it is built."""
+    """Safe to use from several threads. Only what changes the model waits for the engine."""
 
     def __init__(
         self,
@@ -63,9 +76,12 @@ class Frontend:
         self._keys = itertools.count()
         self._lock = threading.RLock()
         self._shared_vocabulary = False
+        self._adapters = Adapters()
+        self._orders: dict[int, Future[Done]] = {}
 
         trusted, weights = settings.trust_remote_code, settings.load_format != "random"
         self.folder = find_model(model, settings.revision, weights=weights, code=trusted)
+        adapters = [(name, find_adapter(source)) for name, source in settings.adapters]
         self._link = (EngineProcess if own_process else EngineThread)(self.folder, settings, self._receive)
         try:
             has_tokenizer = Tokenizer.exists_in(self.folder)
@@ -79,6 +95,8 @@ class Frontend:
             # Reading a vocabulary holds the engine's GIL for a moment: a server spends it before any stream.
             if own_process and self._tokenizer and self._admission.eos_tokens:
                 self._share_vocabulary()
+            for name, folder in adapters:
+                self.load_lora(name, str(folder))
         except BaseException:
             self.close()
             raise
@@ -123,11 +141,7 @@ class Frontend:
 
     def submit(self, requests: Sequence[Request], sinks: Iterable[Sink]) -> list[int]:
         """Starts all of the requests together, or raises and starts none. Returns keys for `abort`."""
-        if os.getpid() != self._process_id:
-            raise OctavoError(
-                ErrorCode.UNAVAILABLE,
-                "the engine's threads do not survive a fork. Load the model in this process.",
-            )
+        self._check_process()
         submits = [self._admission.admit(next(self._keys), request) for request in requests]
         if any(submit.grammar for submit in submits):
             self._share_vocabulary()
@@ -136,6 +150,12 @@ class Frontend:
             if self.failure:
                 raise OctavoError.from_info(self.failure)
             self._check_queue(choices)
+            submits = [
+                dataclasses.replace(submit, adapter=self._adapters.find(name))
+                if (name := submit.request.lora)
+                else submit
+                for submit in submits
+            ]
             self._open_choices += choices
             for submit, sink in zip(submits, sinks, strict=False):
                 self._answers[submit.key] = Answer(submit, self._tokenizer, sink)
@@ -152,11 +172,55 @@ class Frontend:
         """Requests submitted after this call find nothing that was cached before it."""
         self._link.send([ResetPrefixCache()])
 
+    @property
+    def adapter_names(self) -> list[str]:
+        with self._lock:
+            return self._adapters.names
+
+    def load_lora(self, name: str, source: str) -> None:
+        """Waits until requests can name it."""
+        with self._lock:
+            self._adapters.reserve(name)
+        key, adapter = next(self._keys), None
+        try:
+            adapter = AdapterId(key, self._order(key, LoadAdapter(key, find_adapter(source))))
+        finally:
+            with self._lock:
+                self._adapters.settle(name, adapter)
+
+    def unload_lora(self, name: str) -> None:
+        """Open requests keep it until they end."""
+        with self._lock:
+            self._adapters.unload(name)
+            self._drop_unused_adapters()
+
     def close(self) -> None:
         if os.getpid() != self._process_id:
             return  # A forked child, at its exit, must leave its parent's engine alone.
         self._fail(ErrorInfo(code=ErrorCode.UNAVAILABLE, message="the engine was closed."))
         self._link.close()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process_id:
+            raise OctavoError(
+                ErrorCode.UNAVAILABLE,
+                "the engine's threads do not survive a fork. Load the model in this process.",
+            )
+
+    def _order(self, key: int, command: Command) -> str:
+        self._check_process()
+        with self._lock:
+            if self.failure:
+                raise OctavoError.from_info(self.failure)
+            answer = self._orders[key] = Future()
+            self._link.send([command])
+        if (done := answer.result()).error:
+            raise OctavoError.from_info(done.error)
+        return done.result
+
+    def _drop_unused_adapters(self) -> None:
+        for drop in self._adapters.sweep(answer.adapter for answer in self._answers.values()):
+            self._link.send([drop])
 
     def _compile(self, params: SamplingParams) -> SamplingParams:
         grammar = self._admission.grammar(params)
@@ -193,6 +257,11 @@ class Frontend:
             if self._fail(report) and self._on_failure:
                 self._on_failure(report)
             return
+        if isinstance(report, Done):
+            with self._lock:
+                if answer := self._orders.pop(report.key, None):
+                    answer.set_result(report)
+            return
         self.stats = report.stats
         with self._lock:
             for update in report.updates:
@@ -201,6 +270,7 @@ class Frontend:
                 except Exception as error:  # A failure ends one request.
                     log.exception("could not deliver a request's tokens")
                     self._cut_short(update.key, ErrorInfo(code=ErrorCode.INTERNAL, message=repr(error)))
+            self._drop_unused_adapters()
 
     def _apply(self, update: Update) -> None:
         answer = self._answers.get(update.key)
@@ -228,4 +298,7 @@ class Frontend:
             self.failure = error
             for key in list(self._answers):
                 self._cut_short(key, error)
+            while self._orders:
+                key, answer = self._orders.popitem()
+                answer.set_result(Done(key, error=error))
             return True

@@ -1,5 +1,6 @@
 """The blocking API."""
 
+import os
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Self
 
@@ -26,11 +27,14 @@ class LLM(BaseLLM):
         prompts: Prompt | Iterable[Prompt],
         params: Params = None,
         *,
+        lora: str | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
     ) -> list[Completion]:
         """Continues each prompt, text or token ids. Always returns a list, in the prompts' order."""
-        return self._complete(self._requests(prompts, params, priority=priority, cache_salt=cache_salt))
+        return self._complete(
+            self._requests(prompts, params, lora=lora, priority=priority, cache_salt=cache_salt)
+        )
 
     def chat(
         self,
@@ -41,6 +45,7 @@ class LLM(BaseLLM):
         tool_choice: ToolChoice = "auto",
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora: str | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
     ) -> Completion:
@@ -53,6 +58,7 @@ class LLM(BaseLLM):
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             template_arguments=chat_template_kwargs,
+            lora=lora,
             priority=priority,
             cache_salt=cache_salt,
         )
@@ -64,18 +70,27 @@ class LLM(BaseLLM):
         params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora: str | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
     ) -> Generator[Delta, None, None]:
         """The answer to a prompt or a chat, as it is made. Closing the generator stops the work."""
         request = self._stream_request(
-            prompt, params, chat_template_kwargs, priority=priority, cache_salt=cache_salt
+            prompt, params, chat_template_kwargs, lora=lora, priority=priority, cache_salt=cache_salt
         )
         with Events(self._frontend, [request]) as events:
             for _, event in events:
                 raise_if_failed(event)
                 if isinstance(event, Delta):
                     yield event
+
+    def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Loads a PEFT folder or hub name, which requests then choose with `lora=name`."""
+        self._frontend.load_lora(name, os.fspath(path))
+
+    def unload_lora(self, name: str) -> None:
+        """Requests that are using it still finish."""
+        self._frontend.unload_lora(name)
 
     def _complete(self, requests: list[Request]) -> list[Completion]:
         with Events(self._frontend, requests) as events:

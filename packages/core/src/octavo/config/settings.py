@@ -1,10 +1,12 @@
 """Every engine setting, declared once. Keywords, flags, variables and YAML keys all come from here."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -17,6 +19,13 @@ DEFAULT_DISK_CACHE_SIZE = 16 << 30
 
 Secret = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]
 Seconds = Annotated[float, Field(gt=0, le=3600)]
+
+
+def _pairs(value: object) -> object:
+    """A mapping, a list, or in a variable `NAME=PATH,NAME=PATH`."""
+    if isinstance(value, Mapping):
+        return [f"{name}={path}" for name, path in value.items()]
+    return value.split(",") if isinstance(value, str) else value
 
 
 class EngineSettings(BaseModel):
@@ -36,6 +45,8 @@ class EngineSettings(BaseModel):
     """A Jinja file that replaces the model's chat template."""
     load_format: Literal["auto", "random"] = "auto"
     """auto, or random to make up weights from config.json, for benchmarks."""
+    lora: Annotated[tuple[Annotated[str, Field(pattern="^[^=]+=.+$")], ...], BeforeValidator(_pairs)] = ()
+    """NAME=PATH of a LoRA adapter: a PEFT folder, or a name on the hub. Repeatable."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Default: the cores that this process may really use."""
     kv_cache_size: Annotated[ByteSize, Field(gt=0)] | None = None
@@ -80,6 +91,10 @@ class EngineSettings(BaseModel):
     """Most seconds that a prefill worker holds blocks that nobody pulls."""
     allow_inexact_kv: bool = False
     """Exchange KV with workers of other numerics that set this too. Answers are then no longer exact."""
+
+    @property
+    def adapters(self) -> list[tuple[str, str]]:
+        return [pair.partition("=")[::2] for pair in self.lora]
 
     @property
     def disk_cache_bytes(self) -> int:

@@ -2,9 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from octavo_protocol import ErrorInfo, FinishReason, KVLayout, Request, TopLogprobs
+
+
+class AdapterId(NamedTuple):
+    key: int
+    digest: str
+    """Of its contents."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,7 @@ class Submit:
     """Ids from here on are padding of the model's that the tokenizer does not know."""
     grammar: str | None = None
     """Its structured outputs, in llguidance's Lark syntax."""
+    adapter: AdapterId | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,19 @@ class ResetPrefixCache:
 
 
 @dataclass(frozen=True)
+class LoadAdapter:
+    key: int
+    folder: Path
+
+
+@dataclass(frozen=True)
+class DropAdapter:
+    """Sent once no request uses it."""
+
+    key: int
+
+
+@dataclass(frozen=True)
 class Compiled:
     """From the engine to itself: a request's grammar has been compiled, or has failed to."""
 
@@ -55,7 +76,7 @@ class Call:
     action: Callable[[], object]
 
 
-Command = Submit | Abort | ResetPrefixCache | Vocabulary | Compiled | Call
+Command = Submit | Abort | ResetPrefixCache | Vocabulary | LoadAdapter | DropAdapter | Compiled | Call
 
 
 @dataclass(frozen=True)
@@ -128,5 +149,14 @@ class Outputs:
     updates: list[Update] = field(default_factory=list)
 
 
-Report = Outputs | ErrorInfo
+@dataclass(frozen=True)
+class Done:
+    """The answer to an order that changes the model."""
+
+    key: int
+    result: str = ""
+    error: ErrorInfo | None = None
+
+
+Report = Outputs | Done | ErrorInfo
 """An error is the engine's last word."""

@@ -1,23 +1,41 @@
 """Runs the scheduler's batches on a backend."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from octavo.engine.batch import Batch
 from octavo.engine.messages import EngineInfo, Score, Submit
 from octavo.engine.replay import Replayed
+from octavo.engine.variants import Variants
 from octavo.models.model import Model
-from octavo_backend import Readout, SamplingRule, Spans
+from octavo_backend import PagedCache, Readout, SamplingRule, Spans
+
+
+class _Passes:
+    """A model's two halves, to be replayed."""
+
+    def __init__(self, model: Model, cache: PagedCache, ids: Tensor, positions: Tensor) -> None:
+        self.model = model
+        self.body = Replayed(model.backend, partial(model.forward, cache=cache), ids, positions)
+        self._head: Replayed | None = None
+
+    def head(self, hidden: Tensor, rows: int) -> Replayed:
+        """Made after the first forward, which shows the backend's dtype for activations."""
+        if self._head is None:
+            self._head = Replayed(
+                self.model.backend, self.model.logits, hidden.new_zeros(rows, hidden.shape[1])
+            )
+        return self._head
 
 
 class Runner:
     def __init__(self, model: Model, info: EngineInfo) -> None:
-        self._model = model
         self._backend = backend = model.backend
         self.cache = backend.allocate(
             info.kv_layout,
@@ -35,21 +53,17 @@ class Runner:
         self._top_counts = [(0, 0)] * info.max_running  # For each row: in its prompt, and in its answer.
 
         self._ids, self._positions = integers(info.max_batch_tokens), integers(info.max_batch_tokens)
-        self._body = Replayed(backend, partial(model.forward, cache=self.cache), self._ids, self._positions)
+        record = partial(_Passes, cache=self.cache, ids=self._ids, positions=self._positions)
+        self.variants = Variants(model, info, record)
         self._hidden = torch.empty(0)
         self._logit_rows = min(backend.logit_rows(info.vocab_size), info.max_batch_tokens)
-
-    @cached_property
-    def _head(self) -> Replayed:
-        """Made after the first forward, which shows the backend's dtype for activations."""
-        buffer = self._hidden.new_zeros(self._logit_rows, self._hidden.shape[1])
-        return Replayed(self._backend, self._model.logits, buffer)
 
     def warm_up(self, only_largest: bool = False) -> None:
         """Runs steps of nothing but padding, for a backend that `warms_up`."""
         self.cache.plan(Spans(*np.zeros((3, 0), np.int32)))
-        self._hidden = self._body.warm_up(only_largest)
-        self._sampler.warm_up(self._head.warm_up(only_largest))
+        passes = self.variants.plain
+        self._hidden = passes.body.warm_up(only_largest)
+        self._sampler.warm_up(passes.head(self._hidden, self._logit_rows).warm_up(only_largest))
 
     def forward(self, batch: Batch) -> None:
         self._apply_changes(batch)
@@ -57,11 +71,12 @@ class Runner:
         ends = counts.cumsum(dtype=np.int32)
         tokens = int(ends[-1])
         positions = np.arange(tokens, dtype=np.int32) + (starts + counts - ends).repeat(counts)
-        places = rows.astype(np.int64).repeat(counts) * self._row_length + positions
+        self._token_rows = rows.repeat(counts)
+        places = self._token_rows.astype(np.int64) * self._row_length + positions
         self._backend.take(self._flat_history, places, self._ids)
         self._backend.put(positions, self._positions)
         self.cache.plan(Spans(rows, starts, counts))
-        self._hidden = self._body(tokens)
+        self._hidden = self.variants.choose(self._token_rows).body(tokens)
 
     def sample(self, batch: Batch, masks: Mapping[int, NDArray[np.int32]]) -> Callable[[], list[Score]]:
         """Follows `forward`. `masks` are by row. The function that it returns waits for the scores."""
@@ -80,14 +95,17 @@ class Runner:
         parts = []
         for first in range(0, len(places), self._logit_rows):
             part = slice(first, first + self._logit_rows)
-            self._backend.take(self._hidden, np.array(places[part], np.int64), *self._head.buffers)
-            parts.append(self._sampler.sample(self._head(len(places[part])), readouts[part]))
+            chosen = np.array(places[part], np.int64)
+            head = self.variants.choose(self._token_rows[chosen]).head(self._hidden, self._logit_rows)
+            self._backend.take(self._hidden, chosen, *head.buffers)
+            parts.append(self._sampler.sample(head(len(chosen)), readouts[part]))
         return lambda: [Score._make(sample) for wait in parts for sample in wait()]
 
     def _apply_changes(self, batch: Batch) -> None:
         for row, submit, choice in batch.joins:
             params = submit.request.sampling
             self._sampler.assign(row, _rule(submit, choice))
+            self.variants.assign(row, submit.adapter)
             self._top_counts[row] = (params.prompt_logprobs or 0, params.logprobs or 0)
         for row, position, tokens in batch.new_tokens:
             self._backend.put(np.array(tokens, np.int32), self._history[row, position:])

@@ -61,7 +61,8 @@ class Scheduler:
         """Returns the sequence that will run the prompt."""
         request = submit.request
         rank, arrival = self._policy.rank(request), next(self._arrivals)
-        root = root_hash(self._identity, request.cache_salt)
+        adapter = [submit.adapter.digest] if submit.adapter else []
+        root = root_hash(self._identity, request.cache_salt, *adapter)
         choices = self._requests[submit.key] = [
             Sequence(submit, choice, (rank, arrival, choice), root, guide)
             for choice, guide in itertools.zip_longest(range(request.sampling.n), guides)

@@ -5,6 +5,7 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,12 +15,15 @@ from octavo.engine.build import build_engine
 from octavo.engine.engine import Engine
 from octavo.engine.grammars import Grammars
 from octavo.engine.link import Inbox
+from octavo.engine.maintenance import Maintenance
 from octavo.engine.messages import (
     Abort,
     Call,
     Command,
     Compiled,
+    DropAdapter,
     EngineInfo,
+    LoadAdapter,
     Outputs,
     Report,
     ResetPrefixCache,
@@ -51,9 +55,10 @@ def serve(
         with torch.no_grad(), contextlib.ExitStack() as cleanup:
             engine = build_engine(folder, settings, backend, give_up_if_closed)
             transfers = Transfers(engine, settings, inbox, cleanup)
+            apply = partial(_apply, engine, grammars, transfers, Maintenance(engine, inbox, deliver))
             deliver(transfers.info)
             while (commands := _take_commands(inbox, transfers.pause)) is not None:
-                updates = [news for order in commands for news in _apply(engine, grammars, transfers, order)]
+                updates = [news for order in commands for news in apply(order)]
                 updates += transfers.step()
                 deliver(Outputs(transfers.stats, updates))
     except OctavoError as error:
@@ -75,7 +80,9 @@ def _take_commands(inbox: Inbox, pause: float | None) -> list[Command] | None:
     return taken
 
 
-def _apply(engine: Engine, grammars: Grammars, transfers: Transfers, command: Command) -> list[Update]:
+def _apply(
+    engine: Engine, grammars: Grammars, transfers: Transfers, maintenance: Maintenance, command: Command
+) -> list[Update]:
     match command:
         case Submit(grammar=None):
             transfers.add(engine.add(command))
@@ -98,6 +105,10 @@ def _apply(engine: Engine, grammars: Grammars, transfers: Transfers, command: Co
         case ResetPrefixCache():
             engine.scheduler.tables.pool.forget()
             transfers.forget()
+        case LoadAdapter():
+            maintenance.load_adapter(command)
+        case DropAdapter(key):
+            engine.runner.variants.drop(key)
         case Call(action):
             action()
     return []

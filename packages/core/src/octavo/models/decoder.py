@@ -1,13 +1,16 @@
 """The one decoder. It calls nothing but the backend, so that a backend can capture a whole step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from octavo.models.attention import Attention
 from octavo.models.latent import LatentAttention
 from octavo.models.mlp import Mixture, Mlp
 from octavo.models.spec import DecoderSpec
+from octavo.models.weights import Target
 from octavo_backend import Backend, Norm, PagedCache, Weight
 
 
@@ -32,6 +35,8 @@ class Decoder:
     final_norm: Norm | None
     head: Weight
     ropes: list[Tensor]
+    dtype: torch.dtype
+    targets: Mapping[str, Target]
     implementation: str = "native"
 
     def forward(self, ids: Tensor, positions: Tensor, cache: PagedCache) -> Tensor:

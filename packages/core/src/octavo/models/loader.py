@@ -38,6 +38,8 @@ def load_decoder(
         final_norm=_norm(spec, model, names.final_norm),
         head=head,
         ropes=list(tables.values()),
+        dtype=model.dtype,
+        targets=model.targets,
     )
 
 

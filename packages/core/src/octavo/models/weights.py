@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,16 @@ from octavo.models.spec import NormSpec
 from octavo_backend import Backend, Experts, Norm, Weight
 
 
+class Target(NamedTuple):
+    """Where a checkpoint's linear module went, for an adapter to find."""
+
+    weight: Weight
+    first: int
+    outputs: int
+    order: Tensor | None
+    """Which of the module's rows each of those outputs is."""
+
+
 @dataclass(frozen=True)
 class Modules:
     tensors: Tensors
@@ -21,6 +31,7 @@ class Modules:
     prefix: str = ""
     transposed: bool = False
     quantizer: Quantizer = field(default_factory=Quantizer)
+    targets: dict[str, Target] = field(default_factory=dict)
 
     def under(self, name: str, *, transposed: bool = False) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.", transposed=transposed)
@@ -57,14 +68,19 @@ class Modules:
     ) -> Weight:
         """One weight from a module for each of `outputs`, or from one module for them all.
 
-        `order` says which stored row each output is.
+        `order` says which stored row each output is. It keeps each module's rows together.
         """
         modules = list(zip(names, outputs if len(names) > 1 else [sum(outputs)], strict=True))
         parts = [self.matrix(name, rows, inputs) for name, rows in modules]
         bias = torch.cat([self.read(f"{name}.bias", rows) for name, rows in modules]) if biased else None
         if order is not None:
-            return self.prepare(self.quantizer.reorder(parts, order), None if bias is None else bias[order])
-        return self._fuse(parts, bias)
+            parts, bias = [self.quantizer.reorder(parts, order)], None if bias is None else bias[order]
+        weight, first = self._fuse(parts, bias), 0
+        for name, rows in modules:
+            own_order = None if order is None else order[first : first + rows] - first
+            self.targets[self.prefix + name] = Target(weight, first, rows, own_order)
+            first += rows
+        return weight
 
     def norm(self, name: str, spec: NormSpec, *shape: int, order: Tensor | None = None) -> Norm:
         def read(part: str) -> Tensor:

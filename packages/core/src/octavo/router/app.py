@@ -17,7 +17,7 @@ from octavo.router.fleet import Fleet, no_worker
 from octavo.router.metrics import RouterMetrics
 from octavo.router.relay import GENERATING, Relay
 from octavo.router.worker import Role, Worker, WorkerLost
-from octavo.server import routed
+from octavo.server import adapters, routed
 from octavo.server.access import check_key, check_origin
 from octavo.server.app import OPEN_PATHS
 from octavo.server.errors import Refusal, error_response
@@ -27,6 +27,7 @@ from octavo_protocol import ErrorCode, OctavoError
 
 MOST_OPEN_BODIES = 64
 """In multiples of the largest body. A request's body is kept until it ends, for a replay."""
+_RESET = "/reset_prefix_cache"
 
 log = logging.getLogger("octavo.router.requests")
 
@@ -82,8 +83,8 @@ class Router:
             return await self._change_workers(call, scope)
         if not call.is_local and call.path not in GENERATING:
             call.headers["host"] = "router.invalid"  # Or a worker would take the client for its operator.
-        if (call.method, call.path) == ("POST", "/reset_prefix_cache"):
-            return await self._reset_caches(call)
+        if call.method == "POST" and call.path in (_RESET, adapters.LOAD, adapters.UNLOAD):
+            return await self._tell_all(call)
         await self._relay(call, receive, send)
         return None
 
@@ -103,19 +104,24 @@ class Router:
         with contextlib.suppress(asyncio.CancelledError):
             await work
 
-    async def _reset_caches(self, call: Call) -> Response:
-        async def reset(worker: Worker) -> Response:
+    async def _tell_all(self, call: Call) -> Response:
+        """Answers with the worst of the workers' responses."""
+
+        async def tell(worker: Worker) -> Response:
             try:
-                async with worker.visit(), worker.call("POST", call.target, call.headers) as response:
-                    if response.ok:
+                async with (
+                    worker.visit(),
+                    worker.call("POST", call.target, call.headers, call.body) as response,
+                ):
+                    if response.ok and call.path == _RESET:
                         worker.prefixes.clear()
                     return Response(await response.read(), response.status, media_type="application/json")
             except WorkerLost:
-                lost = OctavoError(ErrorCode.UNAVAILABLE, "a worker was lost before it was reset. Retry.")
+                lost = OctavoError(ErrorCode.UNAVAILABLE, "a worker was lost before it answered. Retry.")
                 return error_response(lost, call.path)
 
         workers = await self._fleet.wait_for_workers() + self._fleet.ready(prefill=True)
-        return max(await asyncio.gather(*map(reset, workers)), key=lambda response: response.status_code)
+        return max(await asyncio.gather(*map(tell, workers)), key=lambda response: response.status_code)
 
     async def _change_workers(self, call: Call, scope: Scope) -> Response:
         if not routed.is_trusted(self._settings.kv_token, scope):

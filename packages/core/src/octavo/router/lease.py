@@ -29,7 +29,9 @@ class Lease:
         self._ticket = secrets.token_hex(16)
         self._settled = asyncio.Event()
         self._address: str | None = None
-        body = plan.model_dump(include={"prompt", "cache_salt", "priority"}) | {"ticket": self._ticket}
+        body = plan.model_dump(include={"prompt", "cache_salt", "priority", "model"}) | {
+            "ticket": self._ticket
+        }
         self._task = asyncio.create_task(self._hold(headers, to_json(body)))
 
     async def hand_over(self, patience: float) -> str | None:

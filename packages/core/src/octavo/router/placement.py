@@ -30,10 +30,12 @@ class Plan(BaseModel):
     priority: int
     can_split: bool
     stays_here: bool
+    model: str | None = None
+    """An adapter's name."""
 
     def names(self, block_size: int) -> list[BlockHash]:
         names = self._names.setdefault(block_size, [])
-        extend_hashes(names, root_hash(self.cache_salt), self.prompt, block_size)
+        extend_hashes(names, root_hash(self.cache_salt, self.model), self.prompt, block_size)
         return names
 
     @cached_property

@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from octavo.config.server import HttpSettings
+from octavo.server import adapters
 from octavo.server.access import check_operator
 from octavo.server.dialects import anthropic, chat, completions, responses, tokens
 from octavo.server.dialects.anthropic_body import CountBody, MessagesBody
@@ -54,6 +55,8 @@ _POSTS: list[tuple[str, type[Body], Callable[..., Awaitable[Response]], Callable
     ("/v1/messages/count_tokens", CountBody, _compute, anthropic.count_tokens),
     ("/tokenize", tokens.TokenizeBody, _compute, tokens.tokenize),
     ("/detokenize", tokens.DetokenizeBody, _compute, tokens.detokenize),
+    (adapters.LOAD, adapters.LoadBody, adapters.change, adapters.load),
+    (adapters.UNLOAD, adapters.UnloadBody, adapters.change, adapters.unload),
 ]
 
 
@@ -98,24 +101,25 @@ def _endpoint(
 
 
 def _add_model_routes(app: FastAPI, service: Service) -> None:
-    def card() -> Json:
+    def card(name: str) -> Json:
         return {
-            "id": service.model_name,
+            "id": name,
             "object": "model",
             "created": service.created,
             "owned_by": "octavo",
+            "parent": None if name == service.model_name else service.model_name,
             "max_model_len": service.frontend.info.max_context,
             "implementation": service.frontend.info.implementation,
         }
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card()]})
+        return json_response({"object": "list", "data": [card(name) for name in service.model_names]})
 
     @app.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Response:
         service.check_model(model)
-        return json_response(card())
+        return json_response(card(model or service.model_name))
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:

@@ -39,6 +39,8 @@ log = logging.getLogger("octavo.server.requests")
 class Exchange:
     def __init__(self, service: Service, scope: Scope, send: Send) -> None:
         self.service = service
+        self.model_name = service.model_name
+        """Or that of the adapter which the body asks for."""
         self.send_piece = send
         """Past all middleware, for the middle of a stream."""
         self.headers = Headers(scope=scope)
@@ -60,6 +62,10 @@ class Exchange:
     @functools.cached_property
     def nonce(self) -> Nonce:
         return Nonce(self.headers.get(NONCE))
+
+    @property
+    def lora(self) -> str | None:
+        return None if self.model_name == self.service.model_name else self.model_name
 
     def as_routed(self, requests: list[Request]) -> list[Request]:
         """With the seeds and the hand-over that a router has given them."""
@@ -125,7 +131,7 @@ class Exchange:
             {
                 "http.request.method": self._method,
                 "http.route": route,
-                "gen_ai.request.model": self.service.model_name,
+                "gen_ai.request.model": self.model_name,
                 **{_SPAN_ATTRIBUTES[name]: fields[name] for name in _SPAN_ATTRIBUTES if name in fields},
             }
         )

@@ -45,6 +45,7 @@ async def prepare(exchange: Exchange, kind: type[B], work: Callable[[Exchange, B
         else:
             body = parse_body(kind, data)
         exchange.service.check_model(body.model)
+        exchange.model_name = body.model or exchange.model_name
         return await lanes.choose(len(data), body.has_grammar).admit(lambda: work(exchange, body))
 
 

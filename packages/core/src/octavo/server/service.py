@@ -17,6 +17,8 @@ class Service:
     def __init__(self, model: str, settings: ServerSettings, *, loopback: bool) -> None:
         self.settings = settings
         self.model_name = settings.served_model_name or model
+        if self.model_name in dict(settings.adapters):
+            raise OctavoError.invalid("an adapter has the model's own name. Give it another.", "lora")
         self.loopback = loopback
         self.created = int(time.time())
         self.metrics = ServerMetrics()
@@ -49,12 +51,17 @@ class Service:
         if self.draining:
             raise OctavoError(ErrorCode.UNAVAILABLE, "the server is shutting down. Retry later or elsewhere.")
 
+    @property
+    def model_names(self) -> list[str]:
+        """The model's, then its adapters'."""
+        return [self.model_name, *(self._frontend.adapter_names if self._frontend else ())]
+
     def check_model(self, name: str | None) -> None:
-        if name and name != self.model_name:
+        if name and name not in self.model_names:
             raise Refusal(
                 404,
                 "model_not_found",
-                f"the model {name!r} is not served here. Ask for {self.model_name!r}, "
+                f"the model {name!r} is not served here. Ask for {' or '.join(map(repr, self.model_names))}, "
                 "or start the server with --served-model-name.",
                 "model",
             )

@@ -69,6 +69,7 @@ def _planner(kind: type[Body], dialect: Dialect) -> Callable[[Request], Awaitabl
         plan = {
             "prompt": first.prompt_token_ids,
             "cache_salt": first.cache_salt,
+            "model": first.lora,
             "priority": first.priority,
             "can_split": not others and first.sampling.prompt_logprobs is None,
             "stays_here": bool(getattr(body, "previous_response_id", None)),
@@ -100,7 +101,9 @@ class LeaseReply(Reply):
         except ValidationError as error:
             raise OctavoError.from_validation(error) from None
         fields = {"cache_salt": body.cache_salt, "priority": body.priority, "hand_over": hand_over}
-        self.requests = [frontend.request(body.prompt, SamplingParams(max_tokens=0), **fields)]
+        self.requests = [
+            frontend.request(body.prompt, SamplingParams(max_tokens=0), lora=exchange.lora, **fields)
+        ]
         self._address = frontend.info.kv_address
 
     def feed(self, place: int, event: Event) -> Iterator[Json]:

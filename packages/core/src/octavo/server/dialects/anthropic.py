@@ -38,7 +38,7 @@ class MessagesReply(BlocksReply):
             "id": "msg_" + exchange.nonce.derive("id"),
             "type": "message",
             "role": "assistant",
-            "model": exchange.service.model_name,
+            "model": exchange.model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -102,6 +102,7 @@ class Extensions(Body):
         return {
             "priority": self.priority,
             "cache_salt": self.cache_salt,
+            "lora": exchange.lora,
             "request_id": exchange.request_id,
             "trace_id": exchange.trace_id,
         }

@@ -88,7 +88,7 @@ class ChoicesReply(Reply):
             "id": id_prefix + exchange.nonce.derive("id"),
             "object": kind,
             "created": exchange.nonce.created,
-            "model": exchange.service.model_name,
+            "model": exchange.model_name,
         }
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 

@@ -165,7 +165,7 @@ def _new_response(exchange: Exchange, body: ResponsesBody, stored: bool) -> Json
         "object": "response",
         "created_at": exchange.nonce.created,
         "completed_at": None,
-        "model": exchange.service.model_name,
+        "model": exchange.model_name,
         "status": "in_progress",
         "error": None,
         "incomplete_details": None,
