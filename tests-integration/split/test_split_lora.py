@@ -10,7 +10,7 @@ import torch
 from fleet_tools import answer_of
 from safetensors.torch import save_file
 
-BODY = {"prompt": "adapted " * 30, "max_tokens": 8, "seed": 7, "logprobs": 1, "ignore_eos": True}
+BODY = {"prompt": "adapted " * 30, "max_tokens": 8, "seed": 7, "logprobs": 1, "return_token_ids": True}
 
 
 @pytest.fixture
@@ -18,7 +18,9 @@ def adapter(serve_words, tmp_path):
     width = json.loads((serve_words[1] / "config.json").read_text())["hidden_size"]
     module = "base_model.model.model.layers.0.self_attn.o_proj"
     matrices = {"lora_A": torch.randn(4, width), "lora_B": torch.randn(width, 4)}
-    save_file({f"{module}.{k}.weight": x for k, x in matrices.items()}, tmp_path / "adapter_model.safetensors")
+    save_file(
+        {f"{module}.{k}.weight": x for k, x in matrices.items()}, tmp_path / "adapter_model.safetensors"
+    )
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 1}')
     return {"lora_name": "tuned", "lora_path": str(tmp_path)}
 
@@ -40,7 +42,10 @@ def test_load_use_and_unload(split, adapter):
     assert [(model.id, model.parent) for model in client.models.list()] == [("tiny", None), ("tuned", "tiny")]
     chat = {"model": "tuned", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
     assert client.chat.completions.create(**chat).model == "tuned"
-    assert anthropic.Anthropic(base_url=split.router.url, api_key="none").messages.create(**chat).model == "tuned"
+    assert (
+        anthropic.Anthropic(base_url=split.router.url, api_key="none").messages.create(**chat).model
+        == "tuned"
+    )
 
     for server in (split.single, split.router):
         assert order(server, "unload", lora_name="tuned").status_code == 200

@@ -8,7 +8,7 @@ from typing import Any, Self
 from octavo.api.base import BaseLLM, Params, gather_all, raise_if_failed
 from octavo.api.chat import prepare_chat
 from octavo.api.completion import Completion, split_turns
-from octavo.api.frontend import Messages, Prompt
+from octavo.api.frontend import Messages, Prompt, Weights
 from octavo.api.streams import AsyncEvents
 from octavo.text.tools import ToolChoice, Tools
 from octavo_protocol import Delta, Request, SamplingParams
@@ -102,6 +102,9 @@ class AsyncLLM(BaseLLM):
 
     async def unload_lora(self, name: str) -> None:
         self._frontend.unload_lora(name)
+
+    async def update_weights(self, source: Weights) -> None:
+        await asyncio.to_thread(self._frontend.update_weights, source)
 
     async def _complete(self, requests: list[Request]) -> list[Completion]:
         with AsyncEvents(self._frontend, requests) as events:

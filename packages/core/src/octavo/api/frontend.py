@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -27,7 +28,9 @@ from octavo.engine.messages import (
     LoadAdapter,
     Report,
     ResetPrefixCache,
+    Submit,
     Update,
+    UpdateWeights,
     Vocabulary,
 )
 from octavo.models.folder import find_adapter, find_model
@@ -38,6 +41,7 @@ from octavo.text.tokenizer import MOST_TOKENS_OVER, Tokenizer, too_long
 from octavo_protocol import ErrorCode, ErrorInfo, OctavoError, Request, SamplingParams, StructuredOutputs
 
 Prompt = str | Sequence[int]
+Weights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 Messages = Sequence[Mapping[str, Any]]
 
 log = logging.getLogger(__name__)
@@ -52,6 +56,15 @@ def check_params(params: object) -> None:
 
 def _not_a_prompt() -> OctavoError:
     return OctavoError.invalid("a prompt is a string or a list of token ids.", "prompt")
+
+
+def _weights(source: Weights) -> Path | dict[str, Any]:
+    if isinstance(source, str | os.PathLike):
+        return find_model(os.fspath(source))
+    try:
+        return dict(source)
+    except (TypeError, ValueError):
+        raise OctavoError.invalid("weights are a folder, or tensors by name as in a state_dict().") from None
 
 
 class Frontend:
@@ -77,6 +90,9 @@ class Frontend:
         self._lock = threading.RLock()
         self._shared_vocabulary = False
         self._adapters = Adapters()
+        self._updating = threading.Lock()
+        self._held: list[Submit] | None = None  # Submitted while the weights wait to be updated.
+        self._progress = threading.Condition(self._lock)
         self._orders: dict[int, Future[Done]] = {}
 
         trusted, weights = settings.trust_remote_code, settings.load_format != "random"
@@ -159,7 +175,10 @@ class Frontend:
             self._open_choices += choices
             for submit, sink in zip(submits, sinks, strict=False):
                 self._answers[submit.key] = Answer(submit, self._tokenizer, sink)
-            self._link.send(submits)
+            if self._held is None:
+                self._link.send(submits)
+            else:
+                self._held += submits
         return [submit.key for submit in submits]
 
     def abort(self, keys: Iterable[int]) -> None:
@@ -193,6 +212,21 @@ class Frontend:
         with self._lock:
             self._adapters.unload(name)
             self._drop_unused_adapters()
+
+    def update_weights(self, source: Weights) -> None:
+        """Waits for the open requests. Later ones wait for it."""
+        key = next(self._keys)
+        order = UpdateWeights(key, _weights(source))
+        with self._updating:
+            try:
+                with self._lock:
+                    self._held, earlier = [], set(self._answers)
+                    self._progress.wait_for(lambda: self._answers.keys().isdisjoint(earlier))
+                self._order(key, order)
+            finally:
+                with self._lock:
+                    self._link.send([submit for submit in self._held or () if submit.key in self._answers])
+                    self._held = None
 
     def close(self) -> None:
         if os.getpid() != self._process_id:
@@ -271,6 +305,7 @@ class Frontend:
                     log.exception("could not deliver a request's tokens")
                     self._cut_short(update.key, ErrorInfo(code=ErrorCode.INTERNAL, message=repr(error)))
             self._drop_unused_adapters()
+            self._progress.notify_all()
 
     def _apply(self, update: Update) -> None:
         answer = self._answers.get(update.key)
@@ -298,6 +333,7 @@ class Frontend:
             self.failure = error
             for key in list(self._answers):
                 self._cut_short(key, error)
+            self._progress.notify_all()
             while self._orders:
                 key, answer = self._orders.popitem()
                 answer.set_result(Done(key, error=error))

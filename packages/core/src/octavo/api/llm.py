@@ -7,7 +7,7 @@ from typing import Any, Self
 from octavo.api.base import BaseLLM, Params, gather_all, raise_if_failed
 from octavo.api.chat import prepare_chat
 from octavo.api.completion import Completion, split_turns
-from octavo.api.frontend import Messages, Prompt
+from octavo.api.frontend import Messages, Prompt, Weights
 from octavo.api.streams import Events
 from octavo.text.tools import ToolChoice, Tools
 from octavo_protocol import Delta, Request, SamplingParams
@@ -91,6 +91,13 @@ class LLM(BaseLLM):
     def unload_lora(self, name: str) -> None:
         """Requests that are using it still finish."""
         self._frontend.unload_lora(name)
+
+    def update_weights(self, source: Weights) -> None:
+        """Takes all new weights from a folder, or from tensors by name, once the open requests have ended.
+
+        The prefix cache is dropped. If it raises, the old weights stay.
+        """
+        self._frontend.update_weights(source)
 
     def _complete(self, requests: list[Request]) -> list[Completion]:
         with Events(self._frontend, requests) as events:

@@ -1,21 +1,29 @@
 """Orders that change the model while it serves. Each is answered with a `Done`."""
 
 import logging
+import secrets
 import threading
 from collections.abc import Callable
 from functools import partial
 
+from octavo.config.settings import EngineSettings
 from octavo.engine.engine import Engine
 from octavo.engine.link import Inbox
-from octavo.engine.messages import Call, Done, LoadAdapter
+from octavo.engine.messages import Call, Done, LoadAdapter, UpdateWeights
+from octavo.models.decoder import Decoder
 from octavo.models.lora import Lora, read_lora
+from octavo.models.reload import reload_decoder
 from octavo_protocol import ErrorCode, ErrorInfo, OctavoError
 
 log = logging.getLogger(__name__)
 
 
 class Maintenance:
-    def __init__(self, engine: Engine, inbox: Inbox, deliver: Callable[[Done], None]) -> None:
+    def __init__(
+        self, engine: Engine, settings: EngineSettings, inbox: Inbox, deliver: Callable[[Done], None]
+    ) -> None:
+        self._scheduler = engine.scheduler
+        self._settings = settings
         self._variants = engine.runner.variants
         self._inbox = inbox
         self._deliver = deliver
@@ -34,6 +42,22 @@ class Maintenance:
         threading.Thread(
             target=self._attempt, args=(order.key, read), name="octavo-lora", daemon=True
         ).start()
+
+    def update_weights(self, order: UpdateWeights) -> None:
+        def update() -> None:
+            old = self._variants.model
+            if not isinstance(old, Decoder) or self._settings.role != "both":
+                raise OctavoError(
+                    ErrorCode.NOT_IMPLEMENTED,
+                    "only a native family takes new weights, and not in a split. Load the model anew.",
+                )
+            self._variants.replace_model(reload_decoder(old, order.source, self._settings))
+            # Under a new name, no block of the old weights is found again, in whatever tier it lies.
+            self._scheduler.identity = secrets.token_hex()
+            self._scheduler.tables.pool.forget()
+            self._deliver(Done(order.key))
+
+        self._attempt(order.key, update)
 
     def _attempt(self, key: int, work: Callable[[], None]) -> None:
         try:

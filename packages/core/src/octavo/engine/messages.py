@@ -1,9 +1,9 @@
 """What the front end and the engine tell each other. Private to the core, so free to change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from octavo_protocol import ErrorInfo, FinishReason, KVLayout, Request, TopLogprobs
 
@@ -63,6 +63,14 @@ class DropAdapter:
 
 
 @dataclass(frozen=True)
+class UpdateWeights:
+    """Sent while no request is open."""
+
+    key: int
+    source: Path | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class Compiled:
     """From the engine to itself: a request's grammar has been compiled, or has failed to."""
 
@@ -76,7 +84,17 @@ class Call:
     action: Callable[[], object]
 
 
-Command = Submit | Abort | ResetPrefixCache | Vocabulary | LoadAdapter | DropAdapter | Compiled | Call
+Command = (
+    Submit
+    | Abort
+    | ResetPrefixCache
+    | Vocabulary
+    | LoadAdapter
+    | DropAdapter
+    | UpdateWeights
+    | Compiled
+    | Call
+)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Scheduler:
         """`identity` names the weights and numerics, for the blocks' hashes."""
         self.tables = tables
         self._policy = policy
-        self._identity = identity
+        self.identity = identity
         self._budget = max_batch_tokens
         self._free_rows = list(reversed(range(max_running)))
 
@@ -62,7 +62,7 @@ class Scheduler:
         request = submit.request
         rank, arrival = self._policy.rank(request), next(self._arrivals)
         adapter = [submit.adapter.digest] if submit.adapter else []
-        root = root_hash(self._identity, request.cache_salt, *adapter)
+        root = root_hash(self.identity, request.cache_salt, *adapter)
         choices = self._requests[submit.key] = [
             Sequence(submit, choice, (rank, arrival, choice), root, guide)
             for choice, guide in itertools.zip_longest(range(request.sampling.n), guides)

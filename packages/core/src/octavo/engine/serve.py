@@ -29,6 +29,7 @@ from octavo.engine.messages import (
     ResetPrefixCache,
     Submit,
     Update,
+    UpdateWeights,
     Vocabulary,
 )
 from octavo.engine.transfer.transfers import Transfers
@@ -55,7 +56,9 @@ def serve(
         with torch.no_grad(), contextlib.ExitStack() as cleanup:
             engine = build_engine(folder, settings, backend, give_up_if_closed)
             transfers = Transfers(engine, settings, inbox, cleanup)
-            apply = partial(_apply, engine, grammars, transfers, Maintenance(engine, inbox, deliver))
+            apply = partial(
+                _apply, engine, grammars, transfers, Maintenance(engine, settings, inbox, deliver)
+            )
             deliver(transfers.info)
             while (commands := _take_commands(inbox, transfers.pause)) is not None:
                 updates = [news for order in commands for news in apply(order)]
@@ -109,6 +112,8 @@ def _apply(
             maintenance.load_adapter(command)
         case DropAdapter(key):
             engine.runner.variants.drop(key)
+        case UpdateWeights():
+            maintenance.update_weights(command)
         case Call(action):
             action()
     return []

@@ -10,6 +10,7 @@ from octavo.models.decoder import Decoder, Layer
 from octavo.models.latent import load_latent
 from octavo.models.mlp import load_mlp
 from octavo.models.quantized.quantizer import same
+from octavo.models.rope import Rope
 from octavo.models.spec import DecoderSpec
 from octavo.models.weights import Modules
 from octavo_backend import Norm, Weight
@@ -18,9 +19,14 @@ from octavo_backend import Norm, Weight
 def load_decoder(
     config: Any, spec: DecoderSpec, model: Modules, context: int, on_layer: Callable[[], None]
 ) -> Decoder:
-    names = spec.names
-    ropes = dict.fromkeys(layer.rope for layer in spec.layers if layer.rope)
-    tables = {rope: rope.table(config, context).to(model.backend.device) for rope in ropes}
+    tables = [rope.table(config, context).to(model.backend.device) for rope in _ropes(spec)]
+    return assemble_decoder(spec, model, tables, on_layer)
+
+
+def assemble_decoder(
+    spec: DecoderSpec, model: Modules, ropes: list[Tensor], on_layer: Callable[[], None] = lambda: None
+) -> Decoder:
+    names, tables = spec.names, dict(zip(_ropes(spec), ropes, strict=True))
     # The largest tensors come first, while there is most room for their unpacked copies.
     embedding, head = _vocabulary(spec, model)
     layers = []
@@ -37,10 +43,14 @@ def load_decoder(
         layers=layers,
         final_norm=_norm(spec, model, names.final_norm),
         head=head,
-        ropes=list(tables.values()),
+        ropes=ropes,
         dtype=model.dtype,
         targets=model.targets,
     )
+
+
+def _ropes(spec: DecoderSpec) -> list[Rope]:
+    return list(dict.fromkeys(layer.rope for layer in spec.layers if layer.rope))
 
 
 def _vocabulary(spec: DecoderSpec, model: Modules) -> tuple[Weight, Weight]:

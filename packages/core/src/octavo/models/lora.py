@@ -59,7 +59,7 @@ def read_lora(folder: Path) -> Lora:
             raise OctavoError.invalid(f"{file} has values for {module} that are not finite. Train it again.")
         digest.update(f"{module} {len(down)}".encode())
         for matrix in pair:
-            digest.update(matrix.contiguous().numpy())
+            digest.update(matrix.contiguous().numpy().data)
     return Lora(matrices, digest.hexdigest())
 
 

@@ -1,0 +1,65 @@
+"""Loads new weights for a model that is running, beside the old ones."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from octavo.config.settings import EngineSettings
+from octavo.models.checkpoint import Checkpoint, Tensors
+from octavo.models.config import read_config
+from octavo.models.decoder import Decoder
+from octavo.models.loader import assemble_decoder
+from octavo.models.quantized.formats import check_checkpoint
+from octavo.models.quantized.quantizer import Quantizer
+from octavo.models.weights import Modules
+from octavo_protocol import ErrorCode, OctavoError
+
+
+def reload_decoder(old: Decoder, source: Path | Mapping[str, Tensor], settings: EngineSettings) -> Decoder:
+    tensors: Tensors
+    stored = None
+    if isinstance(source, Path):
+        if read_config(source)[1] != old.spec:
+            raise OctavoError.invalid(
+                f"{source} has another config.json than the running model. Load it as a new model."
+            )
+        check_checkpoint(source, settings)
+        tensors = Checkpoint(source)
+        stored = tensors.quantized_bytes
+    else:
+        tensors = _GivenTensors(source)
+    backend, quantizer = old.backend, Quantizer(settings.quantize, old.spec)
+    needed, free = quantizer.weight_bytes(backend, old.spec, old.dtype, stored), backend.free_memory()
+    if needed > free:
+        raise OctavoError(
+            ErrorCode.RESOURCE_EXHAUSTED,
+            f"the new weights need {needed:,} bytes beside the old ones, and {free:,} are free. "
+            "Start with a smaller kv_cache_size.",
+        )
+    return assemble_decoder(old.spec, Modules(tensors, backend, old.dtype, quantizer=quantizer), old.ropes)
+
+
+class _GivenTensors:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            raise OctavoError.invalid(
+                f"the weight {name} is missing. Give every weight, under its name in the checkpoint."
+            )
+        if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.shape == shape):
+            given = f"{tensor.dtype} {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor)
+            raise OctavoError.invalid(f"the weight {name} must be a tensor of floats, {shape}, not {given}.")
+        # A copy, because training goes on changing the original.
+        return tensor.detach().to("cpu", copy=True)
+
+    def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Tensor:
+        if transposed:
+            return self.read(f"{module}.weight", inputs, outputs).T
+        return self.read(f"{module}.weight", outputs, inputs)
