@@ -2,6 +2,7 @@
 
 The toy's KV for a position is a hash of all tokens up to it, and its next token a hash of the KV that it
 reads through the block table. So a block that is wrongly shared, freed or copied changes an answer.
+Half of the runs also have drafts, of random lengths and partly wrong.
 """
 
 import random
@@ -15,14 +16,19 @@ from octavo.engine.engine import Engine
 from octavo.engine.messages import Score, Submit
 from octavo.engine.policy import FirstCome, Priority
 from octavo.engine.scheduler import Scheduler
+from octavo.engine.speculation.engine import SpeculativeEngine
+from octavo_backend import Readout
 from octavo_kv_cache import BlockPool
 from octavo_protocol import Request, SamplingParams
 
 VOCABULARY, STOP = 12, 11
 
 
-def next_token(kv, choice):
-    return hash((*kv, choice)) % VOCABULARY
+def next_token(kv, choice, penalized, mask):
+    """`penalized` are the tokens that a penalty reads. Under a mask, it is the highest that is allowed."""
+    if mask is not None and mask[0] > 0:
+        return int(mask[0]).bit_length() - 1
+    return hash((*kv, choice, *penalized)) % VOCABULARY
 
 
 def logprob(kv, token):
@@ -30,19 +36,22 @@ def logprob(kv, token):
 
 
 class Echo:
-    """A guide: 3 must be followed by 4, 5 and 6."""
+    """A guide: 3 must be followed by 4, 5 and 6, and 7 by 0 or 1."""
+
+    last = None
 
     def mask(self):
-        return np.array([-1], np.int32)
+        return np.array([0b11 if self.last == 7 else -1], np.int32)
 
     def accept(self, token):
+        self.last = token
         return [4, 5, 6] if token == 3 else []
 
 
 def answer_alone(submit, choice, guided):
     """The scores of the prompt's tokens after the first, and of the answer's."""
     prompt, kv, scores, forced = submit.request.prompt_token_ids, [], [], []
-    token = prompt[0]
+    token, guide = prompt[0], Echo() if guided else None
     for index in range(1, len(prompt) + submit.request.sampling.max_tokens):
         kv.append(hash((kv[-1] if kv else 0, token)))
         if index < len(prompt):
@@ -50,69 +59,127 @@ def answer_alone(submit, choice, guided):
         elif forced:
             token = forced.pop(0)
         else:
-            token = next_token(kv, choice)
-            forced = Echo().accept(token) if guided else []
+            known = [prompt[0], *(score.token for score in scores)]
+            penalized = known if submit.request.sampling.presence_penalty else []
+            token = next_token(kv, choice, penalized, guide and guide.mask())
+            forced = guide.accept(token) if guide else []
         scores.append(Score(token, logprob(kv, token), None))
         if index >= len(prompt) and token == STOP:
             break
     return scores[: len(prompt) - 1], scores[len(prompt) - 1 :]
 
 
+class ToySampler:
+    """Its logits are the KV that a position has read."""
+
+    def __init__(self, history):
+        self.history, self.rules = history, {}
+
+    def sample(self, logits, readouts):
+        # Backwards, as a device may take them in any order.
+        scores = [self.read_out(*pair) for pair in reversed(list(zip(logits, readouts, strict=True)))]
+        return lambda: scores[::-1]
+
+    def read_out(self, kv, readout):
+        history, (params, choice) = self.history[readout.row], self.rules[readout.row]
+        if readout.draws:
+            penalized = [history[i] for i in range(len(kv))] if params.presence_penalty else []
+            history[len(kv)] = next_token(kv, choice, penalized, readout.mask)
+        token = history.get(len(kv), 0)
+        return Score(token, logprob(kv, token), None)
+
+
 class ToyRunner:
     """Runs a step only when its results are asked for, as late as a real device may."""
 
-    def __init__(self, block_size):
-        self.size = block_size
-        self.history, self.tables, self.choices, self.blocks = {}, {}, {}, {}
+    def __init__(self, block_size, logit_rows):
+        self.size, self.logit_rows = block_size, logit_rows
+        self.history, self.tables, self.blocks = {}, {}, {}
+        self.sampler = ToySampler(self.history)
         self.queued = deque()
 
     def forward(self, batch):
         self.queued.append(batch)
 
     def sample(self, batch, masks):
-        return lambda: self.run(self.queued.popleft(), masks)
+        places, readouts = self.readouts(batch, masks)
+        return lambda: self.sampler.sample(self.logits(places), readouts)()
+
+    def readouts(self, batch, masks):
+        spans = zip(batch.rows, batch.starts, batch.counts, batch.reads, batch.draws, strict=True)
+        readouts = [
+            Readout(row, start + count - back, draws and back == 1, 0, masks.get(row))
+            for row, start, count, reads, draws in spans
+            for back in range(reads, 0, -1)
+        ]
+        return [readout[:2] for readout in readouts], readouts
+
+    def logits(self, places):
+        assert len(places) <= self.logit_rows
+        self.run(self.queued.popleft())
+        return [[self.blocks[self.slot(row, i)] for i in range(position + 1)] for row, position in places]
 
     def slot(self, row, position):
         return self.tables[row][position // self.size], position % self.size
 
-    def run(self, batch, masks):
-        for row, _, choice in batch.joins:
-            self.choices[row] = choice
+    def run(self, batch):
+        for row, submit, choice in batch.joins:
+            self.sampler.rules[row] = submit.request.sampling, choice
         for table, changes in ((self.history, batch.new_tokens), (self.tables, batch.new_blocks)):
             for row, first, values in changes:
                 table.setdefault(row, {}).update(enumerate(values, first))
         for source, target in batch.copies:
             self.blocks |= {(target, i): self.blocks.get((source, i)) for i in range(self.size)}
-        spans = list(zip(batch.rows, batch.starts, batch.counts, batch.reads, batch.draws, strict=True))
-        for row, start, count, _, _ in spans:
+        for row, start, count in zip(batch.rows, batch.starts, batch.counts, strict=True):
             for position in range(start, start + count):
                 before = self.blocks[self.slot(row, position - 1)] if position else 0
                 self.blocks[self.slot(row, position)] = hash((before, self.history[row][position]))
-        scores = []
-        for row, start, count, reads, draws in spans:
-            for end in range(start + count - reads + 1, start + count + 1):
-                kv = [self.blocks[self.slot(row, position)] for position in range(end)]
-                if draws and end == start + count:
-                    only = int(masks[row][0]) if row in masks else -1
-                    self.history[row][end] = (
-                        only.bit_length() - 1 if only > 0 else next_token(kv, self.choices[row])
-                    )
-                scores.append(Score(self.history[row][end], logprob(kv, self.history[row][end]), None))
-        return scores
 
 
-def new_engine(blocks=100, block_size=4, depth=1, policy=Priority, max_running=8, max_batch_tokens=64):
+class RandomDrafts:
+    """A pacer and its proposer. It knows each answer, spoils a token in five, and guesses on past its end."""
+
+    def __init__(self, rng):
+        self.rng, self.proposer = rng, self
+
+    def plan(self, sequences, load, room):
+        lengths = {}
+        for sequence in sequences:
+            if length := min(self.rng.choice([0, 1, 2, 9]), sequence.last_needed - sequence.computed, room):
+                lengths[sequence] = length
+                room -= length
+        return lengths
+
+    def propose(self, lengths, load, runner):
+        drafts = []
+        for sequence, length in lengths.items():
+            _, answer = answer_alone(sequence.submit, sequence.choice, sequence.guide)
+            rest = [score.token for score in answer[len(sequence.tokens) - sequence.prompt_length :]]
+            guesses = (rest + [STOP] * length)[:length]
+            drafts.append([t if self.rng.random() < 0.8 else self.rng.randrange(VOCABULARY) for t in guesses])
+        return drafts
+
+    def watch(self, batch, runner):
+        pass
+
+    def step_ended(self, load, drafts=()):
+        pass
+
+
+def new_engine(
+    blocks=100, block_size=4, depth=1, policy=Priority, max_running=8, max_batch_tokens=64, pacer=None
+):
     tables = BlockTables(BlockPool(blocks), block_size)
     scheduler = Scheduler(
         tables, policy(), identity="toy", max_running=max_running, max_batch_tokens=max_batch_tokens
     )
-    return Engine(None, scheduler, ToyRunner(block_size), depth)
+    parts = None, scheduler, ToyRunner(block_size, max_batch_tokens), depth
+    return SpeculativeEngine(*parts, pacer) if pacer else Engine(*parts)
 
 
 def new_submit(key, prompt, priority=0, cache_salt=None, stop=(), **params):
-    request = Request(
-        prompt_token_ids=prompt, sampling=SamplingParams(**params), priority=priority, cache_salt=cache_salt
-    )
+    sampling = SamplingParams(repetition_penalty=1, **params)
+    request = Request(prompt_token_ids=prompt, sampling=sampling, priority=priority, cache_salt=cache_salt)
     return Submit(key, request, frozenset(stop), VOCABULARY)
 
 
@@ -133,6 +200,7 @@ def simulate(seed):
         rng.choice([FirstCome, Priority]),
         rng.choice([1, 3, 9]),
         rng.choice([1, 7, 64]),
+        RandomDrafts(rng) if seed % 2 else None,
     )
     stems = [rng.choices(range(STOP), k=24) for _ in range(3)]
     submits, guided, aborted, got, ends, openings = {}, set(), set(), {}, Counter(), {}
@@ -142,6 +210,7 @@ def simulate(seed):
             prompt = rng.choice(stems)[: rng.randint(1, 24)] + rng.choices(range(STOP), k=rng.randint(0, 2))
             params = {"n": rng.choice([1, 1, 4]), "prompt_logprobs": rng.choice([None, None, 0])}
             params["max_tokens"] = rng.randint(0, min(size * blocks - len(prompt), 20))
+            params["presence_penalty"] = rng.choice([0, 0, 1])
             submits[key] = new_submit(key, prompt, rng.randint(0, 2), stop=[STOP], **params)
             guided |= {key} if rng.random() < 0.2 else set()
             engine.add(submits[key], [Echo() for _ in range(params["n"])] if key in guided else [])
@@ -180,6 +249,8 @@ def test_every_request_ends_once_with_the_answer_that_it_has_alone(batch):
     runs = [simulate(seed) for seed in range(batch * 100, batch * 100 + 100)]
     assert sum(stats.preemptions for stats in runs) > 50
     assert sum(stats.prompt_tokens_cached for stats in runs) > 1000
+    accepted = sum(stats.speculative_accepted_tokens for stats in runs)
+    assert 1000 < accepted < 0.8 * sum(stats.speculative_drafted_tokens for stats in runs)
 
 
 @pytest.mark.parametrize("budget", [7, 1000])

@@ -59,6 +59,8 @@ class EngineSettings(BaseModel):
     """Most answers in progress at once. Default: the device's choice."""
     max_queued: NonNegativeInt | None = None
     """Most answers waiting beyond max_running; more are refused. Default: 4096 in a server, else no limit."""
+    speculate: Annotated[str, Field(min_length=1)] | None = None
+    """What guesses the next tokens: ngram, or a draft model's or EAGLE head's name or folder."""
     scheduler: str = "priority"
     """priority (first come among equals), fcfs, or a plugin's name."""
     kv_store: str = "paged"

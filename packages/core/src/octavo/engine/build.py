@@ -18,6 +18,9 @@ from octavo.engine.engine import Engine
 from octavo.engine.messages import EngineInfo
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Scheduler
+from octavo.engine.speculation.engine import SpeculativeEngine
+from octavo.engine.speculation.load import load_proposer
+from octavo.engine.speculation.pacer import Pacer
 from octavo.engine.transfer.identity import WeightsDigest, numerics_id
 from octavo.engine.trial import trial_step
 from octavo.models.checkpoint import Checkpoint, RandomTensors
@@ -71,6 +74,7 @@ def build_engine(
         weights_id=digest.result(model),
         numerics_id=numerics_id(backend, layout.dtype, settings),
     )
+    model, proposer = load_proposer(folder, model, info, settings, on_layer)
     with trial_step(model, info):
         blocks = _cache_blocks(settings.kv_cache_size, layout, context, backend)
     info = replace(info, kv_blocks=blocks, max_context=min(context, blocks * layout.block_size))
@@ -85,6 +89,8 @@ def build_engine(
     runner = Runner(model, info)
     if backend.warms_up:
         runner.warm_up()
+    if proposer:
+        return SpeculativeEngine(info, scheduler, runner, backend.steps_in_flight, Pacer(proposer))
     return Engine(info, scheduler, runner, backend.steps_in_flight)
 
 

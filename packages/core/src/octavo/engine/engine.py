@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo.engine.batch import Batch
 from octavo.engine.messages import EngineInfo, Score, Submit, Update
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Scheduler
@@ -26,12 +27,15 @@ class Engine:
         return self.scheduler.add(submit, guides)
 
     def step(self) -> list[Update]:
-        updates: list[Update] = []
         batch = self.scheduler.schedule()
-        if batch:
-            self.runner.forward(batch)
-            self._pending.append(self.runner.sample(batch, self._masks(updates)))
+        updates = self._start(batch) if batch else []
         return updates + self._settle(keep=self._depth - 1 if batch else 0)
+
+    def _start(self, batch: Batch) -> list[Update]:
+        updates: list[Update] = []
+        self.runner.forward(batch)
+        self._pending.append(self.runner.sample(batch, self._masks(updates)))
+        return updates
 
     def _settle(self, keep: int) -> list[Update]:
         updates = []

@@ -154,6 +154,8 @@ class EngineStats:
     prompt_tokens_computed: int = 0
     prompt_tokens_cached: int = 0
     generated_tokens: int = 0
+    speculative_drafted_tokens: int = 0
+    speculative_accepted_tokens: int = 0
     steps: int = 0
     kv_transfer_bytes: int = 0
     kv_transfer_failures: int = 0

@@ -48,22 +48,22 @@ class Runner:
         # Drawn tokens go from the sampler to the next step through this, without a visit to the host.
         self._row_length = info.max_context + 1
         self._history = integers(info.max_running, self._row_length)
-        self._sampler = backend.sampler(self._history)
+        self.sampler = backend.sampler(self._history)
         self._flat_history = self._history.view(-1)
         self._top_counts = [(0, 0)] * info.max_running  # For each row: in its prompt, and in its answer.
 
         self._ids, self._positions = integers(info.max_batch_tokens), integers(info.max_batch_tokens)
         record = partial(_Passes, cache=self.cache, ids=self._ids, positions=self._positions)
         self.variants = Variants(model, info, record)
-        self._hidden = torch.empty(0)
-        self._logit_rows = min(backend.logit_rows(info.vocab_size), info.max_batch_tokens)
+        self.hidden = torch.empty(0)
+        self.logit_rows = min(backend.logit_rows(info.vocab_size), info.max_batch_tokens)
 
     def warm_up(self, only_largest: bool = False) -> None:
         """Runs steps of nothing but padding, for a backend that `warms_up`."""
         self.cache.plan(Spans(*np.zeros((3, 0), np.int32)))
         passes = self.variants.plain
-        self._hidden = passes.body.warm_up(only_largest)
-        self._sampler.warm_up(passes.head(self._hidden, self._logit_rows).warm_up(only_largest))
+        self.hidden = passes.body.warm_up(only_largest)
+        self.sampler.warm_up(passes.head(self.hidden, self.logit_rows).warm_up(only_largest))
 
     def forward(self, batch: Batch) -> None:
         self._apply_changes(batch)
@@ -76,35 +76,46 @@ class Runner:
         self._backend.take(self._flat_history, places, self._ids)
         self._backend.put(positions, self._positions)
         self.cache.plan(Spans(rows, starts, counts))
-        self._hidden = self.variants.choose(self._token_rows).body(tokens)
+        self.hidden = self.variants.choose(self._token_rows).body(tokens)
 
     def sample(self, batch: Batch, masks: Mapping[int, NDArray[np.int32]]) -> Callable[[], list[Score]]:
         """Follows `forward`. `masks` are by row. The function that it returns waits for the scores."""
+        places, readouts = self.readouts(batch, masks)
+        parts = []
+        for first in range(0, len(places), self.logit_rows):
+            part = slice(first, first + self.logit_rows)
+            parts.append(self.sampler.sample(self.logits(places[part]), readouts[part]))
+        return lambda: [Score._make(sample) for wait in parts for sample in wait()]
+
+    def readouts(
+        self, batch: Batch, masks: Mapping[int, NDArray[np.int32]]
+    ) -> tuple[list[int], list[Readout]]:
+        """The places among the step's tokens whose logits are wanted, and what is to be done with each."""
         places, readouts = [], []
         end = 0
         for row, start, count, reads, draws in zip(
             batch.rows, batch.starts, batch.counts, batch.reads, batch.draws, strict=True
         ):
             end += count
-            rule = self._sampler.rules[row]
+            rule = self.sampler.rules[row]
             for back in range(reads, 0, -1):
                 position = start + count - back
                 top_count = self._top_counts[row][position + 1 >= rule.prompt_length]
                 places.append(end - back)
                 readouts.append(Readout(row, position, draws and back == 1, top_count, masks.get(row)))
-        parts = []
-        for first in range(0, len(places), self._logit_rows):
-            part = slice(first, first + self._logit_rows)
-            chosen = np.array(places[part], np.int64)
-            head = self.variants.choose(self._token_rows[chosen]).head(self._hidden, self._logit_rows)
-            self._backend.take(self._hidden, chosen, *head.buffers)
-            parts.append(self._sampler.sample(head(len(chosen)), readouts[part]))
-        return lambda: [Score._make(sample) for wait in parts for sample in wait()]
+        return places, readouts
+
+    def logits(self, places: list[int]) -> Tensor:
+        """For up to `logit_rows` of the last forward's tokens. They last until the next call."""
+        chosen = np.array(places, np.int64)
+        head = self.variants.choose(self._token_rows[chosen]).head(self.hidden, self.logit_rows)
+        self._backend.take(self.hidden, chosen, *head.buffers)
+        return head(len(places))
 
     def _apply_changes(self, batch: Batch) -> None:
         for row, submit, choice in batch.joins:
             params = submit.request.sampling
-            self._sampler.assign(row, _rule(submit, choice))
+            self.sampler.assign(row, _rule(submit, choice))
             self.variants.assign(row, submit.adapter)
             self._top_counts[row] = (params.prompt_logprobs or 0, params.logprobs or 0)
         for row, position, tokens in batch.new_tokens:

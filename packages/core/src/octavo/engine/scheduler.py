@@ -38,6 +38,7 @@ class Scheduler:
         self._settled_step = -1
         self._arrivals = itertools.count()
         self._preemptions = self._prompt_computed = self._prompt_cached = self._generated = 0
+        self._drafted = self._accepted = 0
 
     @property
     def busy(self) -> bool:
@@ -54,6 +55,8 @@ class Scheduler:
             prompt_tokens_computed=self._prompt_computed,
             prompt_tokens_cached=self._prompt_cached,
             generated_tokens=self._generated,
+            speculative_drafted_tokens=self._drafted,
+            speculative_accepted_tokens=self._accepted,
             steps=self._next.step,
         )
 
@@ -136,6 +139,23 @@ class Scheduler:
         for sequence in retired:
             self._retire(sequence)
         return updates
+
+    def reserve_guesses(self, sequence: Sequence, count: int, batch: Batch) -> bool:
+        """Room after a scheduled span, if blocks are free. Guesses count as neither known nor computed."""
+        end = sequence.computed + count
+        if end > len(sequence.blocks) * self.tables.block_size and not self.tables.grow(sequence, end, batch):
+            return False
+        self._drafted += count
+        return True
+
+    def settle_guesses(self, sequences: list[Sequence], scores: list[Score]) -> list[Update]:
+        """A step that has been taken already: the last one ran each sequence's next token, as a guess."""
+        batch = Batch(self._settled_step)
+        for sequence in sequences:
+            self._run(sequence, sequence.computed, sequence.computed + 1, batch)
+        self._accepted += len(sequences)
+        self.in_flight.append((batch, sequences))
+        return self.settle(scores)
 
     def fail(self, key: int, error: OctavoError) -> list[Update]:
         still_open = [sequence for sequence in self._requests.get(key, ()) if not sequence.finished]

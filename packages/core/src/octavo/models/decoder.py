@@ -38,6 +38,8 @@ class Decoder:
     dtype: torch.dtype
     targets: Mapping[str, Target]
     implementation: str = "native"
+    taps: tuple[int, ...] = ()
+    """Layers whose inputs `forward` returns too, in their order and after the state."""
 
     def forward(self, ids: Tensor, positions: Tensor, cache: PagedCache) -> Tensor:
         """A state for each token in the cache's plan, from which `logits` goes on."""
@@ -46,8 +48,11 @@ class Decoder:
             ops.embed(ids, self.embedding), self.embedding_norm, self.spec.embedding_scale
         )
         x = ops.embed(positions, self.learned_positions) if self.learned_positions else None
-        for layer in self.layers:
+        tapped = []
+        for index, layer in enumerate(self.layers):
             x = self._join(x, residual, layer.attention_norm)
+            if index in self.taps:
+                tapped.append(ops.concat([residual]))
             attended = self._adjust(
                 layer.attention(ops, x, positions, cache), layer.attention_out_norm, scale
             )
@@ -57,21 +62,30 @@ class Decoder:
             elif layer is self.layers[-1]:
                 # No KV depends on the last MLP, so it runs only for the tokens whose logits are wanted.
                 ops.add(attended, residual)
-                return residual
+                return ops.concat([residual, *tapped]) if tapped else residual
             else:
                 x = self._join(attended, residual, layer.mlp_norm)
             del attended  # So that the MLP can have its buffer.
             x = self._mlp(layer, x)
-        return self._join(x, residual, self.final_norm)
+        x = self._join(x, residual, self.final_norm)
+        return ops.concat([x, *tapped]) if tapped else x
 
     def logits(self, state: Tensor) -> Tensor:
         """May overwrite `state`."""
+        return self.project(self.finish(state))
+
+    def finish(self, state: Tensor) -> Tensor:
+        """The last hidden state, after the final norm. May overwrite `state`."""
+        state = state[:, : self.spec.hidden_size]
         if not self.spec.parallel:
             last = self.layers[-1]
             state = self._join(
                 self._mlp(last, self._join(None, state, last.mlp_norm)), state, self.final_norm
             )
-        logits = self._adjust(self.backend.logits(state, self.head), None, self.spec.logit_scale)
+        return state
+
+    def project(self, hidden: Tensor) -> Tensor:
+        logits = self._adjust(self.backend.logits(hidden, self.head), None, self.spec.logit_scale)
         if self.spec.logit_cap:
             self.backend.soft_cap(logits, self.spec.logit_cap)
         return logits

@@ -88,6 +88,8 @@ class _EngineCollector(Collector):
             ("prompt_tokens_computed", "Prompt tokens run through the model.", stats.prompt_tokens_computed),
             ("prompt_tokens_cached", "Prompt tokens found in the cache.", stats.prompt_tokens_cached),
             ("generated_tokens", "Tokens generated.", stats.generated_tokens),
+            ("speculative_drafted_tokens", "Guesses that the model ran.", stats.speculative_drafted_tokens),
+            ("speculative_accepted_tokens", "Guesses that were right.", stats.speculative_accepted_tokens),
             ("kv_transfer_bytes", "Bytes of KV sent to or received from workers.", stats.kv_transfer_bytes),
             ("kv_transfer_failures", "Fetches whose rest was computed here.", stats.kv_transfer_failures),
             ("kv_leases_expired", "Leases that nobody pulled in time.", stats.kv_leases_expired),
