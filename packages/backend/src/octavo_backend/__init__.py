@@ -1,5 +1,9 @@
 """What a device must do to run a model. The base classes do all of it in plain torch."""
 
+from octavo_protocol.siblings import check_siblings
+
+check_siblings("octavo-backend")  # Before an import can fail less clearly.
+
 from octavo_backend.backend import Activation, Backend, Experts, LowRank, Norm, Weight
 from octavo_backend.cache import AttentionOptions, PagedCache, Spans
 from octavo_backend.packed import PackedAttention

@@ -80,6 +80,8 @@ class Backend:
     """`device: auto` takes the available backend with the highest."""
     exact: ClassVar[bool] = False
     """Whether a row's bits are independent of the other rows, and of how a prompt was chunked."""
+    caveat: ClassVar[str | None] = None
+    """What its users must be told, as the end of a sentence that begins "The NAME backend"."""
     quantizations: ClassVar[tuple[Scheme, ...]] = ("int8", "int4", "fp8")
     """The schemes that `quantize` takes."""
 

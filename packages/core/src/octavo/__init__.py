@@ -1,5 +1,9 @@
 """Octavo: a fast, exact and readable inference engine for language models."""
 
+from octavo_protocol.siblings import check_siblings
+
+check_siblings("octavo-core")  # Before an import can fail less clearly.
+
 from octavo.api.async_llm import AsyncLLM
 from octavo.api.completion import Choice, Completion, ToolCall
 from octavo.api.llm import LLM

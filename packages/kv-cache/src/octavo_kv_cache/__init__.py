@@ -1,5 +1,9 @@
 """The bookkeeping of a paged KV cache. The tensors belong to a backend."""
 
+from octavo_protocol.siblings import check_siblings
+
+check_siblings("octavo-kv-cache")  # Before an import can fail less clearly.
+
 from octavo_kv_cache.disk import DiskTier
 from octavo_kv_cache.hashing import BlockHash, extend_hashes, root_hash
 from octavo_kv_cache.pool import NULL_BLOCK, AuditError, BlockPool

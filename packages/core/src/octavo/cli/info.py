@@ -23,6 +23,9 @@ def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = 
     usable, absent, broken = survey_backends()
     devices = {name: _describe(kind) for name, kind in usable.items()}
     devices |= {name: {"available": False, "reason": why} for name, why in (absent | broken).items()}
+    for name in (*usable, *absent):
+        if caveat := plugins.load_plugin(plugins.BACKENDS, name, "device").caveat:
+            devices[name]["caveat"] = f"The {name} backend {caveat}."
     problems = {group: broken if group == plugins.BACKENDS else _problems(group) for group in plugins.GROUPS}
     facts = {
         "versions": {name: version(name) for name in (*_PACKAGES, "torch", "transformers")},

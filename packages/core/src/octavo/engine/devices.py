@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 def open_backend(folder: Path, settings: EngineSettings) -> Backend:
     """Call it before importing transformers, so that the backend can prepare during those seconds."""
     backend = choose_backend(settings.device)(settings.threads)
+    if backend.caveat:
+        log.warning("The %s backend %s.", backend.name, backend.caveat)
     if settings.load_format == "auto":
         files = [folder / name for name in weight_files(folder)]
         stored = sum(file.stat().st_size for file in files if file.exists())
