@@ -101,6 +101,7 @@ CASES = {
     "bloom": ("bloom", {}),
     "mpt": ("mpt", {"attn_config": {"clip_qkv": 1.5, "softmax_scale": 0.3}}),
 }
+WITH_IMAGES = {"idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "smolvlm"}  # Their table is in tests/images.
 PARAMS = SamplingParams(max_tokens=20, seed=1, ignore_eos=True, prompt_logprobs=0, logprobs=3)
 
 
@@ -131,13 +132,15 @@ def distance(folder, model, length=290, **settings):
 
 
 def test_the_table_covers_every_family():
-    assert {family for family, _ in CASES.values()} == set(plugins.plugin_names(plugins.MODELS))
+    assert {family for family, _ in CASES.values()} | WITH_IMAGES == set(plugins.plugin_names(plugins.MODELS))
 
 
 def test_the_docs_list_every_family():
     section = DOCS.partition("## Native families")[2].partition("\n## ")[0]
     cells = [row.split("|")[2] for row in section.splitlines() if row.startswith("| ")][1:]
-    assert set(re.findall(r"`(\w+)`", "".join(cells))) == {family for family, _ in CASES.values()}
+    assert (
+        set(re.findall(r"`(\w+)`", "".join(cells))) == {family for family, _ in CASES.values()} | WITH_IMAGES
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])

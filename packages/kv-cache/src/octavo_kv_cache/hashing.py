@@ -1,7 +1,7 @@
 """Chained block names: equal names mean equal KV, in any process."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 
 BlockHash = bytes
@@ -16,9 +16,22 @@ def root_hash(*parts: str | None) -> BlockHash:
     return digest.digest()
 
 
-def extend_hashes(hashes: list[BlockHash], root: BlockHash, tokens: Sequence[int], block_size: int) -> None:
-    """Append the names of the full blocks of `tokens` that `hashes` lacks."""
+def extend_hashes(
+    hashes: list[BlockHash],
+    root: BlockHash,
+    tokens: Sequence[int],
+    block_size: int,
+    marks: Mapping[int, bytes] | None = None,
+) -> None:
+    """Append the names of the full blocks of `tokens` that `hashes` lacks.
+
+    `marks` are, by position, what else changes KV from there on, such as the digest of an image.
+    """
     layout = f"<{block_size}i"
     for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
         parent = hashes[-1] if hashes else root
-        hashes.append(sha256(parent + struct.pack(layout, *tokens[start : start + block_size])).digest())
+        digest = sha256(parent + struct.pack(layout, *tokens[start : start + block_size]))
+        for at in range(start, start + block_size) if marks else ():
+            if marks and at in marks:
+                digest.update(struct.pack("<qq", at, len(marks[at])) + marks[at])
+        hashes.append(digest.digest())

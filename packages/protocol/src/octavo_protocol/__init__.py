@@ -2,6 +2,7 @@
 
 from octavo_protocol.errors import ErrorCode, ErrorInfo, OctavoError
 from octavo_protocol.events import Delta, End, Event, FinishReason, Metrics, Start, TopLogprobs
+from octavo_protocol.image import PromptImage
 from octavo_protocol.kv import HandOver, KVLayout
 from octavo_protocol.request import Request
 from octavo_protocol.sampling import SamplingParams
@@ -21,6 +22,7 @@ __all__ = [
     "Message",
     "Metrics",
     "OctavoError",
+    "PromptImage",
     "Request",
     "SamplingParams",
     "Start",

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from octavo_protocol.image import PromptImage
 from octavo_protocol.kv import HandOver
 from octavo_protocol.record import record
 from octavo_protocol.sampling import MAX_TOKEN_IDS, SamplingParams, TokenId
@@ -26,6 +27,8 @@ class Request:
     """The name of a loaded adapter."""
     marker_token_ids: Annotated[tuple[TokenId, ...], Field(max_length=MAX_TOKEN_IDS)] = ()
     """Special tokens that are never skipped, because they mark the answer's tool calls and reasoning."""
+    images: tuple[PromptImage, ...] = ()
+    """In the order of their tokens."""
     hand_over: HandOver | None = None
     """Set by a router that splits the request. Never take it from a client: it names an address."""
     request_id: Annotated[str, Field(min_length=1, max_length=256)] = Field(default_factory=_new_id)

@@ -27,6 +27,7 @@ class Answer:
         self.adapter = submit.adapter
         self._request = submit.request
         self._params = submit.request.sampling
+        self.images = submit.request.images
         self._sink = sink
         self._submitted = time.monotonic()
         self._start: Start | None = None

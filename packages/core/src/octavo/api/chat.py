@@ -11,7 +11,7 @@ from octavo.api.frontend import Frontend, Messages, check_params
 from octavo.text.conversation import fit_to_template
 from octavo.text.formats import END_THINK, THINK
 from octavo.text.grammar import check_grammar, to_lark
-from octavo.text.messages import normalize_messages
+from octavo.text.messages import normalize_messages, text_in
 from octavo.text.parser import TurnParser, TurnShape
 from octavo.text.tools import ToolChoice, Tools, ToolUse, read_tool_use
 from octavo.text.turn_grammar import check_each_tool, turn_grammar
@@ -50,9 +50,13 @@ def prepare_chat(
     if use.needs_grammar and not style.lists_tools:
         # Not taught how calls end, a model that may only call again or stop tends to call for ever.
         use = dataclasses.replace(use, parallel=False)
-    chat, arguments = fit_to_template(normalize_messages(messages), use.shown, style)
-    prompt = tokenizer.render_chat(chat, **given | arguments)
-    begun = chat[-1]["content"] if given.get("continue_final_message") else ""
+    chat, arguments = fit_to_template(normalize_messages(messages, bool(frontend.images)), use.shown, style)
+    if frontend.images:
+        prompt, ids, request_fields["images"] = frontend.images.render(chat, given | arguments)
+    else:
+        prompt = tokenizer.render_chat(chat, **given | arguments)
+        ids = tokenizer.encode(prompt, add_special_tokens=False)
+    begun = text_in(chat[-1]["content"]) if given.get("continue_final_message") else ""
     shape = TurnShape(
         reasoning=_reasoning_after(prompt, begun) if style.reasons else "none",
         calls=style.calls if use.allowed else None,
@@ -62,7 +66,7 @@ def prepare_chat(
     )
     markers = [token for word in shape.markers if (token := tokenizer.control_tokens.get(word)) is not None]
     request = frontend.request(
-        tokenizer.encode(prompt, add_special_tokens=False),
+        ids,
         _constrain(params, shape, use, tokenizer.control_tokens),
         marker_token_ids=markers,
         **request_fields,

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -39,6 +39,9 @@ from octavo.text.grammar import check_grammar
 from octavo.text.style import ChatStyle, recognise
 from octavo.text.tokenizer import MOST_TOKENS_OVER, Tokenizer, too_long
 from octavo_protocol import ErrorCode, ErrorInfo, OctavoError, Request, SamplingParams, StructuredOutputs
+
+if TYPE_CHECKING:
+    from octavo.text.images.prompts import ImagePrompts
 
 Prompt = str | Sequence[int]
 Weights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -94,6 +97,7 @@ class Frontend:
         self._held: list[Submit] | None = None  # Submitted while the weights wait to be updated.
         self._progress = threading.Condition(self._lock)
         self._orders: dict[int, Future[Done]] = {}
+        self.images: ImagePrompts | None = None
 
         trusted, weights = settings.trust_remote_code, settings.load_format != "random"
         self.folder = find_model(model, settings.revision, weights=weights, code=trusted)
@@ -107,6 +111,10 @@ class Frontend:
             self.info = self._link.wait_until_ready()
             if self._tokenizer:
                 self._tokenizer.context = self.info.max_context
+            if self._tokenizer and self.info.takes_images:
+                from octavo.text.images import prompts
+
+                self.images = prompts.ImagePrompts(self.folder, settings, self._tokenizer)
             self._admission = Admission(self.info, GenerationDefaults.read(self.folder), self._tokenizer)
             # Reading a vocabulary holds the engine's GIL for a moment: a server spends it before any stream.
             if own_process and self._tokenizer and self._admission.eos_tokens:
@@ -166,6 +174,8 @@ class Frontend:
             if self.failure:
                 raise OctavoError.from_info(self.failure)
             self._check_queue(choices)
+            if self.images:
+                self.images.check_room(requests, (answer.images for answer in self._answers.values()))
             submits = [
                 dataclasses.replace(submit, adapter=self._adapters.find(name))
                 if (name := submit.request.lora)

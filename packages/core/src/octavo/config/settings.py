@@ -19,6 +19,10 @@ DEFAULT_DISK_CACHE_SIZE = 16 << 30
 
 Secret = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]
 Seconds = Annotated[float, Field(gt=0, le=3600)]
+Hosts = Annotated[
+    tuple[Annotated[str, Field(pattern=r"^([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?$")], ...],
+    BeforeValidator(lambda hosts: hosts.split(",") if isinstance(hosts, str) else hosts),
+]
 
 
 def _pairs(value: object) -> object:
@@ -93,6 +97,18 @@ class EngineSettings(BaseModel):
     """Most seconds that a prefill worker holds blocks that nobody pulls."""
     allow_inexact_kv: bool = False
     """Exchange KV with workers of other numerics that set this too. Answers are then no longer exact."""
+    max_images: NonNegativeInt = 16
+    """Most images in a chat."""
+    max_image_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(20 << 20)
+    """Most bytes in an image's file."""
+    max_image_pixels: Annotated[int, Field(gt=0, le=1 << 26)] = 1 << 25
+    """Most pixels in an image."""
+    image_cache_size: ByteSize = ByteSize(512 << 20)
+    """Most bytes of encoded images, waiting or kept for later requests."""
+    allowed_media_domains: Hosts = ()
+    """A HOST or HOST:PORT from which images may be fetched. Default: none, so only data URLs work."""
+    image_fetch_timeout: Seconds = 10.0
+    """Most seconds for fetching a request's images."""
 
     @property
     def adapters(self) -> list[tuple[str, str]]:

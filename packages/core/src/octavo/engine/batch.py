@@ -1,8 +1,24 @@
 """One step's work. It says only what has changed: a sequence keeps its row of the runner's state."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from octavo.engine.messages import Submit
+
+
+class SpanImage(NamedTuple):
+    """The part of an image that a span runs."""
+
+    span: int
+    places: NDArray[np.int64]
+    """Of the image's tokens in the span."""
+    features: NDArray[np.float32]
+    first: int
+    """How many of the image's features come before these."""
+    columns: int
 
 
 @dataclass(slots=True)
@@ -17,6 +33,7 @@ class Batch:
     """A row, a place in its block table, and blocks from there on."""
     copies: list[tuple[int, int]] = field(default_factory=list)
     """Source and target blocks, copied before anything runs."""
+    images: list[SpanImage] = field(default_factory=list)
 
     # The spans of tokens to run, one entry each.
     rows: list[int] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 from octavo.engine.batch import Batch
 from octavo.engine.sequence import Sequence
-from octavo_kv_cache import BlockPool, extend_hashes
+from octavo_kv_cache import BlockPool
 
 
 class BlockTables:
@@ -13,7 +13,7 @@ class BlockTables:
     def open(self, sequence: Sequence, sibling: Sequence, spare: int, batch: Batch) -> bool:
         """Gives blocks for all known tokens and sets `computed`, if `spare` blocks are then still free."""
         pool, size = self.pool, self.block_size
-        extend_hashes(sequence.hashes, sequence.root, sequence.tokens, size)
+        sequence.name_blocks(size)
         if self._can_fork(sequence, sibling, batch.step):
             computed = sequence.unread
             shared = sibling.blocks[: self._blocks_for(computed)]
@@ -32,6 +32,11 @@ class BlockTables:
         sequence.published = computed // size
         return True
 
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """`open` would now set `computed` to at least this."""
+        sequence.name_blocks(size := self.block_size)
+        return len(self.pool.match(sequence.hashes[: sequence.unread // size])) * size
+
     def grow(self, sequence: Sequence, tokens: int, batch: Batch) -> bool:
         count = self._blocks_for(tokens) - len(sequence.blocks)
         if count > self.pool.free:
@@ -47,7 +52,7 @@ class BlockTables:
         A step writes all its KV before it reads any, so a later span of the same step can share them.
         """
         full = min(sequence.computed, len(sequence.tokens)) // self.block_size
-        extend_hashes(sequence.hashes, sequence.root, sequence.tokens, self.block_size)
+        sequence.name_blocks(self.block_size)
         for index in range(sequence.published, full):
             self.pool.publish(sequence.blocks[index], sequence.hashes[index])
         sequence.published = full

@@ -71,6 +71,7 @@ def build_engine(
         kv_blocks=1,
         honours_priority=policy.honours_priority,
         implementation=model.implementation,
+        takes_images=bool(spec and spec.takes_images),
         weights_id=digest.result(model),
         numerics_id=numerics_id(backend, layout.dtype, settings),
     )

@@ -51,6 +51,10 @@ class Maintenance:
                     ErrorCode.NOT_IMPLEMENTED,
                     "only a native family takes new weights, and not in a split. Load the model anew.",
                 )
+            if old.spec.takes_images:
+                raise OctavoError(
+                    ErrorCode.NOT_IMPLEMENTED, "an image encoder takes no new weights. Load the model anew."
+                )
             self._variants.replace_model(reload_decoder(old, order.source, self._settings))
             # Under a new name, no block of the old weights is found again, in whatever tier it lies.
             self._scheduler.identity = secrets.token_hex()

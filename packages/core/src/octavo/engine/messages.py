@@ -84,6 +84,13 @@ class Call:
     action: Callable[[], object]
 
 
+@dataclass(frozen=True)
+class Land:
+    """From the engine to itself: an image has been encoded, or has failed to be."""
+
+    action: Callable[[], list["Update"]]
+
+
 Command = (
     Submit
     | Abort
@@ -94,6 +101,7 @@ Command = (
     | UpdateWeights
     | Compiled
     | Call
+    | Land
 )
 
 
@@ -113,6 +121,7 @@ class EngineInfo:
     kv_blocks: int
     honours_priority: bool
     implementation: str = "native"
+    takes_images: bool = False
     weights_id: str = ""
     numerics_id: str = ""
     kv_address: str | None = None
@@ -161,6 +170,7 @@ class EngineStats:
     kv_transfer_failures: int = 0
     kv_leases_expired: int = 0
     kv_tier_blocks_read: int = 0
+    images_encoded: int = 0
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,9 @@ from octavo.engine.replay import Replayed
 from octavo.engine.variants import Variants
 from octavo.models.model import Model
 from octavo_backend import PagedCache, Readout, SamplingRule, Spans
+
+if TYPE_CHECKING:
+    from octavo.engine.images.rows import ImageRows
 
 
 class _Passes:
@@ -35,6 +38,8 @@ class _Passes:
 
 
 class Runner:
+    images: "ImageRows | None" = None
+
     def __init__(self, model: Model, info: EngineInfo) -> None:
         self._backend = backend = model.backend
         self.cache = backend.allocate(
@@ -74,9 +79,15 @@ class Runner:
         self._token_rows = rows.repeat(counts)
         places = self._token_rows.astype(np.int64) * self._row_length + positions
         self._backend.take(self._flat_history, places, self._ids)
+        passes, with_images = self.variants.choose(self._token_rows), None
+        if self.images:
+            positions, with_images = self.images.arrange(passes.model, batch, positions)
         self._backend.put(positions, self._positions)
         self.cache.plan(Spans(rows, starts, counts))
-        self.hidden = self.variants.choose(self._token_rows).body(tokens)
+        if with_images:
+            self.hidden = with_images.forward(self._ids[:tokens], self._positions[:tokens], self.cache)
+        else:
+            self.hidden = passes.body(tokens)
 
     def sample(self, batch: Batch, masks: Mapping[int, NDArray[np.int32]]) -> Callable[[], list[Score]]:
         """Follows `forward`. `masks` are by row. The function that it returns waits for the scores."""

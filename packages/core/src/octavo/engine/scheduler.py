@@ -7,6 +7,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from octavo.engine.batch import Batch
 from octavo.engine.blocks import BlockTables
@@ -17,8 +18,13 @@ from octavo.engine.waiting import WaitingQueue
 from octavo_kv_cache import root_hash
 from octavo_protocol import OctavoError
 
+if TYPE_CHECKING:
+    from octavo.engine.images.gate import ImageGate
+
 
 class Scheduler:
+    images: "ImageGate | None" = None
+
     def __init__(
         self, tables: BlockTables, policy: Policy, *, identity: str, max_running: int, max_batch_tokens: int
     ) -> None:
@@ -48,7 +54,7 @@ class Scheduler:
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._running),
-            waiting=len(self.waiting),
+            waiting=len(self.waiting) + (self.images.waiting if self.images else 0),
             kv_blocks_used=self.tables.pool.used,
             kv_blocks_cached=self.tables.pool.cached,
             preemptions=self._preemptions,
@@ -58,6 +64,7 @@ class Scheduler:
             speculative_drafted_tokens=self._drafted,
             speculative_accepted_tokens=self._accepted,
             steps=self._next.step,
+            images_encoded=self.images.encoded if self.images else 0,
         )
 
     def add(self, submit: Submit, guides: Iterable[Guide] = ()) -> Sequence:
@@ -66,8 +73,9 @@ class Scheduler:
         rank, arrival = self._policy.rank(request), next(self._arrivals)
         adapter = [submit.adapter.digest] if submit.adapter else []
         root = root_hash(self.identity, request.cache_salt, *adapter)
+        marks = self.images.marks(request) if self.images else None
         choices = self._requests[submit.key] = [
-            Sequence(submit, choice, (rank, arrival, choice), root, guide)
+            Sequence(submit, choice, (rank, arrival, choice), root, guide, marks)
             for choice, guide in itertools.zip_longest(range(request.sampling.n), guides)
         ]
         # The others join the queue when this one has run the prompt, whose blocks they then share.
@@ -87,6 +95,9 @@ class Scheduler:
         candidate = self.waiting.first()
         while budget:
             if candidate and (place == len(running) or candidate.order < running[place].order):
+                if candidate.marks and self.images and not self.images.admits(candidate):
+                    candidate = self.waiting.first()
+                    continue
                 if self._admit(candidate, place):
                     candidate = self.waiting.first()
                 elif self._outranks_last(candidate, place):
@@ -180,6 +191,8 @@ class Scheduler:
         if start < sequence.prompt_length:
             sequence.prompt_step = batch.step
             self._prompt_computed += min(end, sequence.prompt_length) - start
+            if sequence.marks and self.images:
+                self.images.add_rows(sequence, batch)
         if end // self.tables.block_size > sequence.published:
             self.tables.publish(sequence)
 
@@ -228,6 +241,8 @@ class Scheduler:
         if sequence.finished:
             return
         sequence.finished = True
+        if sequence.marks and self.images:
+            self.images.drop(sequence)
         if sequence.row < 0:
             self.waiting.discard(sequence)
         else:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.engine.messages import Opening, Score, Submit, Update
-from octavo_kv_cache import BlockHash
+from octavo_kv_cache import BlockHash, extend_hashes
 from octavo_protocol import ErrorCode, FinishReason, OctavoError
 
 
@@ -32,6 +32,8 @@ class Sequence:
     """The policy's rank, the arrival, the choice."""
     root: BlockHash
     guide: Guide | None
+    marks: dict[int, bytes] | None = None
+    """For its blocks' hashes, if it has images."""
 
     tokens: list[int] = field(init=False)
     prompt_length: int = field(init=False)
@@ -71,6 +73,9 @@ class Sequence:
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.order < other.order
+
+    def name_blocks(self, size: int) -> None:
+        extend_hashes(self.hashes, self.root, self.tokens, size, self.marks)
 
     def accept(self, scores: list[Score]) -> Update | None:
         """Takes a step's scores, of drawn or known tokens. Returns news once there is any of the answer."""

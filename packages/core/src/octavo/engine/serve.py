@@ -23,6 +23,7 @@ from octavo.engine.messages import (
     Compiled,
     DropAdapter,
     EngineInfo,
+    Land,
     LoadAdapter,
     Outputs,
     Report,
@@ -55,6 +56,10 @@ def serve(
     try:
         with torch.no_grad(), contextlib.ExitStack() as cleanup:
             engine = build_engine(folder, settings, backend, give_up_if_closed)
+            if engine.info.takes_images:
+                from octavo.engine.images.attach import attach_images
+
+                attach_images(engine, folder, settings, backend, inbox, cleanup)
             transfers = Transfers(engine, settings, inbox, cleanup)
             apply = partial(
                 _apply, engine, grammars, transfers, Maintenance(engine, settings, inbox, deliver)
@@ -108,6 +113,10 @@ def _apply(
         case ResetPrefixCache():
             engine.scheduler.tables.pool.forget()
             transfers.forget()
+            if engine.scheduler.images:
+                engine.scheduler.images.forget()
+        case Land(land):
+            return land()
         case LoadAdapter():
             maintenance.load_adapter(command)
         case DropAdapter(key):

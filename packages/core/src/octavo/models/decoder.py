@@ -40,6 +40,8 @@ class Decoder:
     implementation: str = "native"
     taps: tuple[int, ...] = ()
     """Layers whose inputs `forward` returns too, in their order and after the state."""
+    image_rows: tuple[Tensor, Tensor] | None = None
+    """Rows of one uncaptured step, and the features that replace their embeddings."""
 
     def forward(self, ids: Tensor, positions: Tensor, cache: PagedCache) -> Tensor:
         """A state for each token in the cache's plan, from which `logits` goes on."""
@@ -47,6 +49,8 @@ class Decoder:
         residual = self._adjust(
             ops.embed(ids, self.embedding), self.embedding_norm, self.spec.embedding_scale
         )
+        if self.image_rows:
+            residual[self.image_rows[0]] = self.image_rows[1].to(residual.dtype)
         x = ops.embed(positions, self.learned_positions) if self.learned_positions else None
         tapped = []
         for index, layer in enumerate(self.layers):

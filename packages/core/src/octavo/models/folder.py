@@ -24,6 +24,7 @@ _SMALL_FILES = [
     *("config.json", "generation_config.json", "chat_template.*", "additional_chat_templates/*.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("preprocessor_config.json", "processor_config.json"),
 ]
 
 log = logging.getLogger(__name__)

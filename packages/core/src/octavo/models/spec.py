@@ -140,6 +140,8 @@ class DecoderSpec(Shape):
     logit_scale: float = 1.0
     logit_cap: float | None = None
     names: WeightNames = WeightNames()
+    takes_images: bool = False
+    """Only for the families that `octavo.models.vision` has an encoder for."""
 
     @property
     def parameters(self) -> int:

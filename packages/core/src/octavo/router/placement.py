@@ -32,10 +32,12 @@ class Plan(BaseModel):
     stays_here: bool
     model: str | None = None
     """An adapter's name."""
+    images: dict[int, bytes] = {}
+    """The digest of each, by its first token."""
 
     def names(self, block_size: int) -> list[BlockHash]:
         names = self._names.setdefault(block_size, [])
-        extend_hashes(names, root_hash(self.cache_salt, self.model), self.prompt, block_size)
+        extend_hashes(names, root_hash(self.cache_salt, self.model), self.prompt, block_size, self.images)
         return names
 
     @cached_property

@@ -39,6 +39,7 @@ class Lanes:
     def __init__(self) -> None:
         self.plain = Lane("plain", threads=2, most_waiting=4096)
         self.structured = Lane("structured", threads=4, most_waiting=1024)
+        self.images = Lane("image", threads=8, most_waiting=256)  # Mostly waiting for downloads.
         # One at a time: tokenizing takes about a hundred times the text's size in memory.
         self.large = Lane("large", threads=1, most_waiting=1024)
 

@@ -94,6 +94,7 @@ class _EngineCollector(Collector):
             ("kv_transfer_failures", "Fetches whose rest was computed here.", stats.kv_transfer_failures),
             ("kv_leases_expired", "Leases that nobody pulled in time.", stats.kv_leases_expired),
             ("kv_tier_blocks_read", "Blocks brought back from a tier.", stats.kv_tier_blocks_read),
+            ("images_encoded", "Images run through the encoder.", stats.images_encoded),
             ("steps", "Steps of the engine.", stats.steps),
         ]
         for name, meaning, value in gauges:

@@ -46,6 +46,8 @@ async def prepare(exchange: Exchange, kind: type[B], work: Callable[[Exchange, B
             body = parse_body(kind, data)
         exchange.service.check_model(body.model)
         exchange.model_name = body.model or exchange.model_name
+        if exchange.service.frontend.images and body.may_have_images:
+            return await lanes.images.admit(lambda: work(exchange, body))
         return await lanes.choose(len(data), body.has_grammar).admit(lambda: work(exchange, body))
 
 

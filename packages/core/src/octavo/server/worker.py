@@ -71,7 +71,9 @@ def _planner(kind: type[Body], dialect: Dialect) -> Callable[[Request], Awaitabl
             "cache_salt": first.cache_salt,
             "model": first.lora,
             "priority": first.priority,
-            "can_split": not others and first.sampling.prompt_logprobs is None,
+            "images": {image.start: image.digest.hex() for image in first.images},
+            # A lease carries tokens alone.
+            "can_split": not others and not first.images and first.sampling.prompt_logprobs is None,
             "stays_here": bool(getattr(body, "previous_response_id", None)),
         }
         return json_response(plan)

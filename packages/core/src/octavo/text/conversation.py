@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from octavo.text.formats import CallFormat
+from octavo.text.messages import join
 from octavo.text.style import ChatStyle
 from octavo.text.tools import Tool
 
@@ -42,7 +43,7 @@ def _with_instructions(chat: Chat, text: str, has_system: bool) -> Chat:
         return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
     if has_system:
         return [{"role": "system", "content": text}, *chat]
-    return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
+    return [{**first, "content": join(f"{text}\n\n", first["content"])}, *rest]
 
 
 def _as_plain_turns(chat: Chat, calls: CallFormat) -> Chat:
@@ -54,9 +55,9 @@ def _as_plain_turns(chat: Chat, calls: CallFormat) -> Chat:
             written = calls.write((c["function"]["name"], _dump(c["function"]["arguments"])) for c in made)
             message = {"role": role, "content": f"{content}\n{written}" if content else written}
         elif role == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+            message = {"role": "user", "content": join("<tool_response>\n", content, "\n</tool_response>")}
         if follows_result and message["role"] == "user":  # Many templates insist that roles alternate.
-            plain[-1]["content"] += f"\n{message['content']}"
+            plain[-1]["content"] = join(plain[-1]["content"], "\n", message["content"])
         else:
             plain.append(message)
         follows_result = role == "tool"

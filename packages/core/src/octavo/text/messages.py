@@ -3,19 +3,44 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
+from itertools import chain, groupby
 from typing import Any
 
 from octavo.text.grammar import check_depth
 from octavo_protocol import ErrorCode, OctavoError
 
+Content = str | list[dict[str, Any]]
+"""A list only if it has an image. No two of its text parts are neighbours."""
 
-def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+_IMAGE_TYPES = ("image_url", "image", "image_pil")
+_DETAILS = ("auto", "low", "high", "original")
+
+
+def normalize_messages(messages: Sequence[Mapping[str, Any]], images: bool = False) -> list[dict[str, Any]]:
+    """`images` says whether the model takes them."""
     if isinstance(messages, str | Mapping) or not messages:
         raise OctavoError.invalid("messages must be a list of at least one message.", "messages")
-    return [_normalize(message, f"messages.{index}") for index, message in enumerate(messages)]
+    return [_normalize(message, f"messages.{index}", images) for index, message in enumerate(messages)]
 
 
-def _normalize(message: Mapping[str, Any], where: str) -> dict[str, Any]:
+def in_parts(content: Content) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def text_in(content: Content) -> str:
+    return "".join(part.get("text", "") for part in in_parts(content))
+
+
+def join(*contents: Content, between: str = "") -> Content:
+    """`between` goes between two texts, and never beside an image."""
+    parts: list[dict[str, Any]] = []
+    for kind, group in groupby(chain(*map(in_parts, contents)), lambda part: part["type"]):
+        run = list(group)
+        parts += in_parts(between.join(part["text"] for part in run)) if kind == "text" else run
+    return parts if any(part["type"] == "image" for part in parts) else text_in(parts)
+
+
+def _normalize(message: Mapping[str, Any], where: str, images: bool) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise OctavoError.invalid(f"{where} needs a role, such as 'user'.", where)
     role = "system" if message["role"] == "developer" else message["role"]
@@ -29,8 +54,11 @@ def _normalize(message: Mapping[str, Any], where: str) -> dict[str, Any]:
             raise OctavoError.invalid(f"{where}.tool_calls must be a list.", where)
         normal["tool_calls"] = [_call(call, f"{where}.tool_calls.{n}") for n, call in enumerate(calls)]
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-        normal["reasoning"] = normal["reasoning_content"] = _text_of(reasoning, f"{where}.reasoning")
-    return normal | {"role": role, "content": _text_of(content, f"{where}.content")}
+        normal["reasoning"] = normal["reasoning_content"] = _content(reasoning, f"{where}.reasoning", False)
+    normal |= {"role": role, "content": _content(content, f"{where}.content", images)}
+    if role not in ("user", "tool") and not isinstance(normal["content"], str):
+        raise OctavoError.invalid(f"{where} has an image. Move it to a user or tool message.", where)
+    return normal
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
@@ -47,18 +75,34 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _text_of(content: object, where: str) -> str:
+def _content(content: object, where: str, images: bool) -> Content:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple) or not all(isinstance(part, Mapping) for part in content):
         raise OctavoError.invalid(f"{where} must be a string or a list of parts.", where)
-    for part in content:
-        if part.get("type") != "text":
-            raise OctavoError(
-                ErrorCode.NOT_IMPLEMENTED,
-                f"{where} has a part of type {part.get('type')!r}; this model takes only text.",
-                where,
-            )
-        if not isinstance(part.get("text"), str):
-            raise OctavoError.invalid(f"{where} has a text part without text.", where)
-    return "\n".join(part["text"] for part in content)
+    return join([_part(part, f"{where}.{n}", images) for n, part in enumerate(content)], between="\n")
+
+
+def _part(part: Mapping[str, Any], where: str, images: bool) -> dict[str, Any]:
+    kind = part.get("type")
+    if images and kind in _IMAGE_TYPES:
+        return _image(part, part.get(str(kind), part.get("url")), where)
+    if kind != "text":
+        taken = "text and images" if images else "text"
+        raise OctavoError(
+            ErrorCode.NOT_IMPLEMENTED,
+            f"{where} is a part of type {kind!r}; this model takes only {taken}.",
+            where,
+        )
+    if not isinstance(part.get("text"), str):
+        raise OctavoError.invalid(f"{where} is a text part without text.", where)
+    return {"type": "text", "text": part["text"]}
+
+
+def _image(part: Mapping[str, Any], source: object, where: str) -> dict[str, Any]:
+    """The source is checked when it is read."""
+    if isinstance(source, Mapping):
+        part, source = source, source.get("url")
+    if (detail := part.get("detail") or "auto") not in _DETAILS:
+        raise OctavoError.invalid(f"{where} has an unknown detail. Use one of {', '.join(_DETAILS)}.", where)
+    return {"type": "image", "image": source, "detail": detail}

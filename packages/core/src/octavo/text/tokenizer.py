@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from octavo.text.messages import normalize_messages
+from octavo.text.messages import in_parts, normalize_messages
 from octavo_protocol import OctavoError
 
 MOST_TOKENS_OVER = 1 << 18
@@ -77,6 +77,9 @@ class Tokenizer:
         """Those that llguidance matches by id and never by text."""
         self.context: int | None = None
         """If set, a text that is far longer is refused before it is tokenized whole."""
+        self.takes_images = False
+        self.needs_parts = False
+        """Whether the template takes a message's content only as a list."""
         self._bytes: dict[int, bytes] = {}
         self._anchor: list[int] = self.hf.encode("a", add_special_tokens=False)
         self._adds_bos: bool = self.hf.encode("a")[:1] == [self.hf.bos_token_id]
@@ -128,7 +131,9 @@ class Tokenizer:
             raise OctavoError.invalid(
                 f"{min(reserved)!r} cannot be passed to the chat template. Remove it.", "chat_template_kwargs"
             )
-        conversation = normalize_messages(messages)
+        conversation = normalize_messages(messages, self.takes_images)
+        if self.needs_parts:
+            conversation = [message | {"content": in_parts(message["content"])} for message in conversation]
         arguments = {"add_generation_prompt": not template_arguments.get("continue_final_message")}
         try:
             text = self.hf.apply_chat_template(conversation, tokenize=False, **arguments | template_arguments)

@@ -11,7 +11,7 @@ from octavo.engine.transfer.fetch import Fetch
 from octavo.engine.transfer.peers import Peers
 from octavo.engine.transfer.tiers import Tiers
 from octavo.engine.waiting import WaitingQueue
-from octavo_kv_cache import BlockHash, extend_hashes
+from octavo_kv_cache import BlockHash
 from octavo_protocol import HandOver
 
 MOST_FETCHES = 16
@@ -105,7 +105,7 @@ class Fetcher:
     def _survey(self, sequence: Sequence) -> tuple[list[int], list[BlockHash]]:
         """The prefix that is in the pool, and the names that can be fetched after it."""
         size = self._dock.layout.block_size
-        extend_hashes(sequence.hashes, sequence.root, sequence.tokens, size)
+        sequence.name_blocks(size)
         names = sequence.hashes[: sequence.unread // size]
         found = self._pool.match(names)
         rest = names[len(found) :]
@@ -158,7 +158,7 @@ class Fetcher:
     def _unpark(self, sequence: Sequence) -> None:
         if sequence in self.parked:
             self.parked.remove(sequence)
-            if not sequence.finished:
+            if not sequence.finished and sequence.row < 0:  # The image gate may have queued it.
                 self._queue.add(sequence)
 
     def _end_lease(self, sequence: Sequence) -> None:

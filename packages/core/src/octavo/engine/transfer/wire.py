@@ -25,7 +25,9 @@ class Wire:
         """Of the pieces of these blocks. `known` keeps the work of earlier calls for this sequence."""
         if not self.by_token:
             return sequence.hashes[blocks.start : blocks.stop]
-        extend_hashes(known, sequence.root, sequence.tokens[: blocks.stop * self._block_size], 1)
+        extend_hashes(
+            known, sequence.root, sequence.tokens[: blocks.stop * self._block_size], 1, sequence.marks
+        )
         return known[blocks.start * self.per_block : blocks.stop * self.per_block]
 
     def split(self, blocks: Bytes) -> Bytes:

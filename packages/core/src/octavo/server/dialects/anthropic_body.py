@@ -10,6 +10,7 @@ from octavo.server.dialects.base import Body, Closed, Extensions, Items, Label, 
 from octavo.server.dialects.blocks import Block, add_turn, function_tool
 from octavo.server.errors import Json
 from octavo.server.exchange import Exchange
+from octavo.text.messages import join
 from octavo_protocol import OctavoError, SamplingParams
 
 # It differs in every request, and would keep the prefix cache from ever being hit.
@@ -23,6 +24,21 @@ class Cacheable(Open):
 class TextBlock(Cacheable):
     type: Literal["text"]
     text: str
+
+
+class Base64Source(Open):
+    type: Literal["base64"]
+    data: str
+
+
+class UrlSource(Open):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(Cacheable):
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, Field(discriminator="type")]
 
 
 class ThinkingBlock(Cacheable):
@@ -40,11 +56,13 @@ class ToolUseBlock(Cacheable):
 class ToolResultBlock(Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[TextBlock] = ""
+    content: str | Items[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]] = ""
     is_error: bool = False
 
 
-AnyBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+AnyBlock = Annotated[
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
+]
 
 
 class Turn(Open):
@@ -109,6 +127,11 @@ class CountBody(Body):
     @property
     def has_grammar(self) -> bool:
         return bool(self.tools or self.output_config.format)
+
+    @property
+    def may_have_images(self) -> bool:
+        blocks = (block for turn in self.messages for block in turn.blocks())
+        return any(isinstance(block, ImageBlock | ToolResultBlock) for block in blocks)
 
     @property
     def asks_for_caching(self) -> bool:
@@ -177,16 +200,24 @@ def _add_block(messages: list[Json], role: str, block: AnyBlock, where: str) -> 
         case "assistant", ToolUseBlock(id=call_id, name=name, input=arguments):
             add_turn(messages, Block(0, "call", call_id, name, [json.dumps(arguments, ensure_ascii=False)]))
         case "user", ToolResultBlock(tool_use_id=call_id, content=content, is_error=is_error):
-            text = ("Error: " if is_error else "") + "\n".join(_texts(content))
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
-        case _, TextBlock(text=text):
+            result = content if isinstance(content, str) else join([*map(_part, content)], between="\n")
+            result = join("Error: ", result) if is_error else result
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
+        case (_, TextBlock() as part) | ("user", ImageBlock() as part):
             if not messages or messages[-1]["role"] != role or isinstance(messages[-1]["content"], str):
                 messages.append({"role": role, "content": []})
-            messages[-1]["content"].append({"type": "text", "text": text})
+            messages[-1]["content"].append(_part(part))
         case _:
             raise OctavoError.invalid(
                 f"{where}: a turn of the {role} cannot hold a {block.type} block.", where
             )
+
+
+def _part(block: TextBlock | ImageBlock) -> Json:
+    if isinstance(block, TextBlock):
+        return {"type": "text", "text": block.text}
+    source = block.source  # Its format is read from its bytes.
+    return {"type": "image", "image": source.url if source.type == "url" else f"data:;base64,{source.data}"}
 
 
 def _texts(content: str | list[TextBlock]) -> list[str]:

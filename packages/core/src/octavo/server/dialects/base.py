@@ -61,6 +61,10 @@ class Body(Closed):
     def has_grammar(self) -> bool:
         return False
 
+    @property
+    def may_have_images(self) -> bool:
+        return False
+
 
 class Extensions(Body):
     """The fields beyond the providers' own that every dialect takes."""

@@ -57,6 +57,11 @@ class Conversation(Body):
     continue_final_message: bool | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
 
+    @property
+    def may_have_images(self) -> bool:
+        lists = (message.content for message in self.messages or () if isinstance(message.content, list))
+        return any(part.get("type") != "text" for parts in lists for part in parts)
+
     def prepare(self, exchange: Exchange, params: SamplingParams, fields: Json) -> PreparedChat:
         switches = self.model_dump(
             include={"add_generation_prompt", "continue_final_message"}, exclude_none=True

@@ -1,5 +1,6 @@
 """The request of OpenAI's Responses, and its translation into a chat."""
 
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt
@@ -8,6 +9,7 @@ from octavo.server.dialects.base import Closed, Extensions, Items, Label, Open, 
 from octavo.server.dialects.blocks import Block, add_turn, function_tool
 from octavo.server.dialects.openai import HARMLESS, Effort, JsonSchema, TopCount
 from octavo.server.errors import Json, unsupported
+from octavo.text.messages import Content, join
 
 
 class TextPart(Open):
@@ -15,10 +17,19 @@ class TextPart(Open):
     text: str
 
 
+class ImagePart(Open):
+    type: Literal["input_image"]
+    image_url: str
+    detail: str = "auto"
+
+
+Parts = Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+
+
 class MessageItem(Open):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[TextPart]
+    content: str | Parts
 
 
 class ReasoningItem(Open):
@@ -36,7 +47,7 @@ class CallItem(Open):
 class CallOutputItem(Open):
     type: Literal["function_call_output"]
     call_id: str
-    output: str | Items[TextPart]
+    output: str | Parts
 
 
 def _message_by_default(item: object) -> object:
@@ -105,6 +116,10 @@ class ResponsesBody(Extensions):
         return bool(self.tools or self.structured_outputs or self.constraint())
 
     @property
+    def may_have_images(self) -> bool:
+        return bool(self.previous_response_id) or not isinstance(self.input, str)
+
+    @property
     def functions(self) -> list[ResponsesTool]:
         return [tool for tool in self.tools if tool.type == "function"]
 
@@ -137,16 +152,17 @@ class ResponsesBody(Extensions):
             match item:
                 case MessageItem(role="assistant"):
                     add_turn(messages, Block(0, "text", pieces=[_text(item.content)]))
+                case MessageItem(role="user"):
+                    messages.append({"role": "user", "content": _content(item.content)})
                 case MessageItem():
-                    role = "user" if item.role == "user" else "system"
-                    messages.append({"role": role, "content": _text(item.content)})
+                    messages.append({"role": "system", "content": _text(item.content)})
                 case ReasoningItem() if item.content:
                     add_turn(messages, Block(0, "reasoning", pieces=[_text(item.content)]))
                 case CallItem():
                     add_turn(messages, Block(0, "call", item.call_id, item.name, [item.arguments]))
                 case CallOutputItem():
                     messages.append(
-                        {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
+                        {"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)}
                     )
 
     def with_instructions(self, messages: list[Json]) -> list[Json]:
@@ -158,5 +174,17 @@ class ResponsesBody(Extensions):
         return [{"role": "system", "content": system}, *messages[leading:]] if system else messages
 
 
-def _text(content: str | list[TextPart]) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+def _content(content: str | Sequence[TextPart | ImagePart]) -> Content:
+    return content if isinstance(content, str) else join([*map(_part, content)], between="\n")
+
+
+def _part(part: TextPart | ImagePart) -> Json:
+    if isinstance(part, TextPart):
+        return {"type": "text", "text": part.text}
+    return {"type": "image", "image": part.image_url, "detail": part.detail}
+
+
+def _text(content: str | Sequence[TextPart | ImagePart]) -> str:
+    if not isinstance(text := _content(content), str):
+        raise unsupported("only a user's message or a function's output can have an image.", "input")
+    return text

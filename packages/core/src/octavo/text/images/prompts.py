@@ -1,0 +1,156 @@
+"""From a chat with images to its tokens, and to the place of each image among them."""
+
+import math
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from octavo.config.settings import EngineSettings
+from octavo.models.folder import read_json
+from octavo.models.vision.families import Layout, open_vision
+from octavo.models.vision.pillow import HOW_TO_INSTALL, has_pillow
+from octavo.text.conversation import Chat
+from octavo.text.images.sources import read_url
+from octavo.text.tokenizer import Tokenizer, too_long
+from octavo_protocol import ErrorCode, OctavoError, PromptImage, Request
+
+MOST_OPEN_BYTES = 1 << 30
+"""Of the image files of all open requests."""
+_MOST_DECODING = 2
+
+
+class _Read(NamedTuple):
+    data: bytes
+    detail: Literal["high", "low"]
+    layout: Layout
+
+
+class ImagePrompts:
+    """Safe to use from several threads."""
+
+    def __init__(self, folder: Path, settings: EngineSettings, tokenizer: Tokenizer) -> None:
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._vision = open_vision(folder)
+        self._placeholder = tokenizer.decode([self._vision.token])
+        self._decoding = threading.Semaphore(_MOST_DECODING)
+        if not settings.chat_template:
+            tokenizer.hf.chat_template = _processors_template(folder) or tokenizer.hf.chat_template
+        tokenizer.takes_images = True
+        tokenizer.needs_parts = not _writes_strings(tokenizer)
+        if has_pillow():
+            self._vision.lay_out(64, 64, "high", "")  # Its imports, now and on one thread.
+
+    def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[int], list[PromptImage]]:
+        """The prompt as the template wrote it, its tokens, and its images."""
+        parts = [part for message in chat for part in _parts(message) if part["type"] == "image"]
+        if len(parts) > (most := self._settings.max_images):
+            raise _invalid(
+                f"the chat has {len(parts)} images; the most is {most}. Send fewer, or raise --max-images."
+            )
+        prompt = self._tokenizer.render_chat(_with_images_as(chat, {"type": "image"}), **arguments)
+        imageless = _with_images_as(chat, {"type": "text", "text": " "})
+        if self._placeholder in (self._tokenizer.render_chat(imageless, **arguments) if parts else prompt):
+            raise self._forged()
+        first, *others = prompt.split(self._placeholder)
+        if len(others) != len(parts):
+            raise _invalid(
+                f"the chat template wrote {self._placeholder!r} {len(others)} times for {len(parts)} images. "
+                "Put them in user messages, or use a --chat-template that writes it once for each."
+            )
+        images = self._read_all(parts)
+        text = first + "".join(image.layout.text + after for image, after in zip(images, others, strict=True))
+        # As transformers' processors do: these models' templates may leave the BOS to the tokenizer.
+        ids = self._tokenizer.encode(text, add_special_tokens=True)
+        return prompt, ids, self._place(images, ids)
+
+    @staticmethod
+    def check_room(requests: Iterable[Request], open_images: Iterable[Iterable[PromptImage]]) -> None:
+        size = sum(len(image.data) for request in requests for image in request.images)
+        open_bytes = sum(len(image.data) for images in open_images for image in images) if size else 0
+        if open_bytes and open_bytes + size > MOST_OPEN_BYTES:
+            raise OctavoError(
+                ErrorCode.RESOURCE_EXHAUSTED,
+                f"the queue is full: open requests hold {open_bytes:,} bytes of images. Retry later.",
+            )
+
+    def _read_all(self, parts: Sequence[Mapping[str, Any]]) -> list[_Read]:
+        if parts and not has_pillow():
+            raise OctavoError(ErrorCode.NOT_IMPLEMENTED, HOW_TO_INSTALL, "messages")
+        deadline = time.monotonic() + self._settings.image_fetch_timeout
+        images: list[_Read] = []
+        for number, part in enumerate(parts, 1):
+            try:
+                images.append(self._read(part, deadline - time.monotonic()))
+            except OctavoError as error:
+                raise _invalid(f"image {number} of {len(parts)}: {error.message}") from None
+            tokens, context = sum(math.prod(image.layout.grid) for image in images), self._tokenizer.context
+            if context and tokens > context:
+                raise too_long(f"over {tokens}", context)
+        return images
+
+    def _read(self, part: Mapping[str, Any], seconds: float) -> _Read:
+        from octavo.models.vision import files
+
+        source, most_pixels = part["image"], self._settings.max_image_pixels
+        is_url = isinstance(source, str)
+        data = read_url(source, self._settings, seconds) if is_url else files.encode(source, most_pixels)
+        with self._decoding:  # Whole, so that a broken file is refused before the engine sees it.
+            width, height = files.decode(data, most_pixels).size
+        detail: Literal["high", "low"] = "low" if part["detail"] == "low" else "high"
+        return _Read(data, detail, self._vision.lay_out(width, height, detail, self._placeholder))
+
+    def _place(self, images: Sequence[_Read], ids: Sequence[int]) -> list[PromptImage]:
+        slots = [at for at, token in enumerate(ids) if token == self._vision.token]
+        # Other text may also come to that token, through a tokenizer's normalizer.
+        if len(slots) != sum(math.prod(image.layout.grid) for image in images):
+            raise self._forged()
+        placed, first = [], 0
+        for data, detail, (grid, _) in images:
+            last = first + math.prod(grid) - 1
+            image = PromptImage(data=data, start=slots[first], end=slots[last] + 1, grid=grid, detail=detail)
+            image.digest  # noqa: B018  Hashed on this thread, and not on the engine's.
+            placed.append(image)
+            first = last + 1
+        return placed
+
+    def _forged(self) -> OctavoError:
+        return _invalid(
+            f"the chat's text has {self._placeholder!r}, which this model keeps for the place of an image. "
+            "Remove it, and send each image as a part of its own."
+        )
+
+
+def _parts(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [] if isinstance(message["content"], str) else list(message["content"])
+
+
+def _with_images_as(chat: Chat, stand_in: dict[str, str]) -> Chat:
+    return [
+        message | {"content": [stand_in if part["type"] == "image" else part for part in parts]}
+        if (parts := _parts(message))
+        else message
+        for message in chat
+    ]
+
+
+def _processors_template(folder: Path) -> Any:
+    """Older checkpoints keep the template that knows of images apart from the tokenizer's."""
+    if (folder / "chat_template.jinja").exists():
+        return None
+    paths = (folder / name for name in ("chat_template.json", "processor_config.json"))
+    return next(filter(None, (read_json(path).get("chat_template") for path in paths if path.exists())), None)
+
+
+def _writes_strings(tokenizer: Tokenizer) -> bool:
+    """Many of these templates write nothing of a content that is not a list."""
+    try:
+        return "probe_text" in tokenizer.render_chat([{"role": "user", "content": "probe_text"}])
+    except OctavoError:
+        return False
+
+
+def _invalid(message: str) -> OctavoError:
+    return OctavoError.invalid(message, "messages")

@@ -1,0 +1,93 @@
+"""The bytes that an image's URL stands for."""
+
+import asyncio
+import base64
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+from yarl import URL
+
+from octavo.config.settings import EngineSettings
+from octavo_protocol import OctavoError
+
+MOST_REDIRECTS = 4
+_REDIRECTS = (301, 302, 303, 307, 308)
+
+
+def read_url(url: str, settings: EngineSettings, seconds: float) -> bytes:
+    """A download may take so many `seconds`."""
+    if url[:5].lower() == "data:":
+        return _decode(url, settings.max_image_size)
+    allowed = _allowed(url, None, settings)
+    # On another thread, because this one may be running an event loop, as a notebook's is.
+    with ThreadPoolExecutor(1, "octavo-download") as thread:
+        return thread.submit(asyncio.run, _download(allowed, settings, seconds)).result()
+
+
+def _decode(url: str, most_bytes: int) -> bytes:
+    head, _, text = url.partition(",")
+    if not head.lower().endswith(";base64"):
+        raise OctavoError.invalid("its data URL is not of the form data:image/png;base64,DATA. Correct it.")
+    text = text.replace("\n", "").replace("\r", "").rstrip("=")
+    if len(text) * 3 // 4 > most_bytes:
+        raise _too_large(most_bytes)
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        raise OctavoError.invalid("its data is not valid base64. Encode it again.") from None
+
+
+def _allowed(text: str, redirected_by: URL | None, settings: EngineSettings) -> URL:
+    """The URL that is checked here is the very object that is fetched."""
+    what = "the URL that it is redirected to" if redirected_by else "its URL"
+    try:
+        url = redirected_by.join(URL(text)) if redirected_by else URL(text)
+        host, port = url.host_subcomponent, url.port
+    except ValueError:
+        raise OctavoError.invalid(f"{what} is not valid. Correct it.") from None
+    if url.scheme not in ("http", "https") or not host:
+        raise OctavoError.invalid(f"{what} is no data, http or https URL. Send the image as a data URL.")
+    if not {host, f"{host}:{port}"} & {domain.lower() for domain in settings.allowed_media_domains}:
+        raise OctavoError.invalid(
+            f"{what} names {host[:253]!r} on port {port}, from which images are not fetched. "
+            "Send the image as a data URL, or add the host to --allowed-media-domains."
+        )
+    return url
+
+
+async def _download(url: URL, settings: EngineSettings, seconds: float) -> bytes:
+    session = aiohttp.ClientSession(
+        headers={"accept-encoding": "identity"}, auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar()
+    )
+    try:
+        async with session, asyncio.timeout(seconds):
+            for _ in range(MOST_REDIRECTS + 1):
+                async with session.get(url, allow_redirects=False) as response:
+                    if response.status not in _REDIRECTS:
+                        return await _read(response, settings.max_image_size)
+                    url = _allowed(response.headers.get("location", ""), url, settings)
+        problem = f"over {MOST_REDIRECTS} redirects"
+    except TimeoutError:
+        problem = f"a request's images may take {settings.image_fetch_timeout:g} seconds"
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        problem = type(error).__name__  # Its text may hold what the other server has said.
+    raise _not_fetched(problem)
+
+
+async def _read(response: aiohttp.ClientResponse, most_bytes: int) -> bytes:
+    if response.status != 200:
+        raise _not_fetched(f"status {response.status}")
+    data = bytearray()
+    async for piece in response.content.iter_any():
+        data += piece
+        if len(data) > most_bytes:
+            raise _too_large(most_bytes)
+    return bytes(data)
+
+
+def _not_fetched(problem: str) -> OctavoError:
+    return OctavoError.invalid(f"it could not be fetched ({problem}). Check its URL, or send a data URL.")
+
+
+def _too_large(most_bytes: int) -> OctavoError:
+    return OctavoError.invalid(f"it has over {most_bytes:,} bytes. Compress it, or raise --max-image-size.")

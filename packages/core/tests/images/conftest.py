@@ -1,0 +1,16 @@
+import functools
+
+import pytest
+from seeing_models import write_model
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """A case's folder, with transformers' model and processor."""
+
+    @functools.cache
+    def make(case):
+        folder = tmp_path_factory.mktemp(case)
+        return folder, *write_model(folder, case)
+
+    return make

@@ -1,0 +1,170 @@
+"""Answers about images have the same bits whatever the engine does, and no image is encoded needlessly."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+import pytest
+from seeing_models import IMAGE, noise, user
+
+from octavo import LLM, AsyncLLM, OctavoError, SamplingParams
+from octavo.models.vision.encoder import Encoder
+
+PARAMS = SamplingParams(max_tokens=40, seed=1, ignore_eos=True, logprobs=2)
+LONG = "A text that fills several blocks of the cache. " * 2
+FIRST, SECOND, THIRD = noise(64, 40, 1), noise(64, 40, 2), noise(30, 90, 3)
+CHATS = [
+    [user(LONG, FIRST, LONG)],
+    [user(LONG, SECOND, LONG)],
+    [user(THIRD, FIRST)],
+    [user("Only text.")],
+    [user(SECOND, "and", THIRD, "and", SECOND, detail="low")],
+    [user(LONG, FIRST, LONG)],
+]
+TOKEN_BYTES = 2 * 2 * 16 * 2
+
+
+def bits(done):
+    return [(choice.token_ids, choice.logprobs, choice.top_logprobs) for choice in done.choices]
+
+
+def stats(llm):
+    return llm._frontend.stats
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.fixture(scope="module", params=["llava", "idefics3", "qwen2_vl"])
+def alone(request, seeing):
+    """A folder, and its answers to the chats, each with nothing cached."""
+    folder = seeing(request.param)[0]
+    with LLM(folder, dtype="bfloat16", threads=1, max_batch_tokens=1024) as llm:
+        return folder, [bits(llm.chat(chat, PARAMS, cache_salt=str(n))) for n, chat in enumerate(CHATS)]
+
+
+@pytest.fixture
+def qwen(seeing):
+    return seeing("qwen2_vl")[0]
+
+
+@pytest.fixture
+def held_encoder(monkeypatch):
+    """Encoding begins, and then waits until it is let go or cancelled."""
+    begun, go, real = threading.Event(), threading.Event(), Encoder.__call__
+
+    def held(self, image, cancelled):
+        begun.set()
+        wait_for(lambda: go.is_set() or cancelled.is_set())
+        try:
+            return real(self, image, cancelled)
+        except CancelledError:
+            begun.clear()
+            raise
+
+    monkeypatch.setattr(Encoder, "__call__", held)
+    return begun, go
+
+
+@pytest.mark.parametrize("kept", ["1MiB", 0])
+async def test_exact_in_chunks_under_load_and_after_preemption(alone, kept):
+    folder, expected = alone
+    small = {"max_batch_tokens": 7, "kv_cache_size": 480 * TOKEN_BYTES, "image_cache_size": kept}
+    async with AsyncLLM(folder, dtype="bfloat16", threads=1, **small) as llm:
+        # Each outranks those before it, and so preempts them, also in the middle of an image.
+        tasks = []
+        for number, chat in enumerate(CHATS * 2):
+            steps = stats(llm).steps
+            tasks.append(asyncio.create_task(llm.chat(chat, PARAMS, priority=-number)))
+            await asyncio.to_thread(wait_for, lambda steps=steps: stats(llm).steps > steps)
+        assert [bits(await task) for task in tasks] == expected * 2
+        assert stats(llm).preemptions
+
+
+def test_the_text_before_an_image_is_shared_and_a_cached_image_is_not_encoded(alone):
+    folder, expected = alone
+    with LLM(folder, dtype="bfloat16", threads=1, image_cache_size=0) as llm:
+        first, other, again = (llm.chat(CHATS[n], PARAMS) for n in (0, 1, 0))
+        assert stats(llm).images_encoded == 2
+    assert first.prompt_token_ids == other.prompt_token_ids
+    assert [bits(first), bits(other), bits(again)] == [expected[0], expected[1], expected[0]]
+    assert bits(first) != bits(other)
+    assert other.metrics.cached_tokens == first.prompt_token_ids.index(IMAGE) // 16 * 16
+    assert again.metrics.cached_tokens == (len(first.prompt_token_ids) - 1) // 16 * 16
+
+
+def test_features_are_kept_for_other_prompts_of_the_same_salt(qwen):
+    with LLM(qwen, threads=1) as llm:
+
+        def encoded(text, **options):
+            llm.chat([user(text, FIRST)], SamplingParams(max_tokens=1), **options)
+            return stats(llm).images_encoded
+
+        assert [encoded("a"), encoded("b"), encoded("b", cache_salt="other")] == [1, 1, 2]
+        llm.reset_prefix_cache()
+        assert encoded("a") == 3
+
+
+def test_image_tokens_alone_do_not_find_an_images_blocks(qwen):
+    with LLM(qwen, threads=1) as llm:
+        done = llm.chat([user(FIRST, LONG)], PARAMS)
+        assert llm.generate(done.prompt_token_ids, PARAMS)[0].metrics.cached_tokens == 0
+
+
+def test_choices_that_fork_within_an_image_are_exact(qwen):
+    params = SamplingParams(**vars(PARAMS) | {"n": 3})
+    with LLM(qwen, threads=1) as roomy, LLM(qwen, threads=1, max_running=1, image_cache_size=0) as tight:
+        for text in ("", "12345678"):
+            assert bits(roomy.chat([user(text, FIRST)], params)) == bits(
+                tight.chat([user(text, FIRST)], params)
+            )
+
+
+def test_the_disk_tier_tells_images_and_encoders_apart(qwen, tmp_path):
+    def ask(chats, threads=1):
+        with LLM(qwen, threads=threads, disk_cache=tmp_path) as llm:
+            return [llm.chat(chat, PARAMS) for chat in chats], stats(llm).images_encoded
+
+    (first,), _ = ask(CHATS[:1])
+    (again, other), encoded = ask(CHATS[:2])
+    before_image = first.prompt_token_ids.index(IMAGE) // 16 * 16
+    assert (bits(again), encoded) == (bits(first), 1)
+    assert again.metrics.cached_tokens > other.metrics.cached_tokens == before_image
+    assert ask(CHATS[:1], threads=2)[0][0].metrics.cached_tokens == before_image
+
+
+def test_others_are_served_while_an_image_is_encoded(qwen, held_encoder):
+    begun, go = held_encoder
+    with LLM(qwen, threads=1) as llm, ThreadPoolExecutor(1) as thread:
+        seeing = thread.submit(llm.chat, CHATS[0], PARAMS)
+        assert begun.wait(60)
+        assert len(llm.chat([user("Only text.")], PARAMS).token_ids) == 40
+        assert stats(llm).waiting == 1
+        go.set()
+        assert len(seeing.result().token_ids) == 40
+
+
+async def test_an_abort_stops_the_encoder(qwen, held_encoder):
+    begun, go = held_encoder
+    async with AsyncLLM(qwen, threads=1) as llm:
+        task = asyncio.create_task(llm.chat(CHATS[0], PARAMS))
+        assert await asyncio.to_thread(begun.wait, 60)
+        task.cancel()
+        await asyncio.to_thread(wait_for, lambda: not begun.is_set() and not stats(llm).waiting)
+        go.set()
+        await llm.chat(CHATS[1], PARAMS)
+        assert stats(llm).images_encoded == 1
+
+
+def test_a_failure_of_the_encoder_ends_one_request(qwen, monkeypatch):
+    with LLM(qwen, threads=1) as llm:
+        with monkeypatch.context() as patch:
+            patch.setattr(Encoder, "__call__", lambda *_: [0] * 2**62)
+            with pytest.raises(OctavoError, match="could not be encoded: MemoryError"):
+                llm.chat(CHATS[0], SamplingParams(n=2))
+        assert len(llm.chat(CHATS[0], PARAMS).token_ids) == 40
