@@ -25,7 +25,10 @@ COMMITS = {"a" * 40: SMALL | UNWANTED | BINS | SAFE, "b" * 40: SMALL | UNWANTED 
 ADAPTER = {"adapter_config.json": b"{   }", "adapter_model.safetensors": b"safe"}
 COMMITS["c" * 40] = ADAPTER | UNWANTED | {"adapter_model.bin": b"pickled"}
 BRANCHES = {"main": "a" * 40, "old": "b" * 40}
-ONE_COMMIT = {"adapter": "c" * 40}
+PARTS = [f"Q8_0/tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+GGUFS = ["tiny-Q4_K_M.gguf", "tiny-F16.gguf", "tiny-BF16.gguf", "mmproj-F16.gguf", *PARTS]
+COMMITS["d" * 40] = UNWANTED | {name: name.encode() for name in GGUFS}
+ONE_COMMIT = {"adapter": "c" * 40, "gguf": "d" * 40}
 FIND = """
 import sys
 from octavo.models.folder import find_adapter, find_model
@@ -132,11 +135,27 @@ def test_two_at_once_fetch_what_is_needed_and_then_need_no_hub(hub, start):
     assert not hub.requests
 
 
+def test_a_tag_fetches_one_gguf_model_and_then_needs_no_hub(hub, start, tmp_path):
+    chosen = {"q4_k_m": "tiny-Q4_K_M.gguf", "F16": "tiny-F16.gguf", "Q8_0": PARTS[0]}
+    models = [f"us/gguf:{tag}" for tag in chosen]
+    found = lines(start(*models))
+    for line, name in zip(found, chosen.values(), strict=True):
+        assert f"{name} is not a GGUF file" in line  # It was opened.
+    (snapshot,) = tmp_path.glob("hub/*gguf/snapshots/*")
+    fetched = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*.*")}
+    assert fetched == {*chosen.values(), PARTS[1]}
+    hub.requests.clear()
+    assert lines(start(*models)) == found
+    assert not hub.requests
+
+
 def test_each_fault_gets_one_line(start):
     faults = {
         "us/gated": "is gated",
         "us/mispelt": "Check its spelling",
         "us/model@new": "no revision 'new'",
+        "us/gguf": "Name one, or its end, as in us/gguf:",
+        "us/gguf:Q2_K": "no GGUF files that match 'Q2_K'",
         "no such name": "neither a folder nor",
     }
     for line, expected in zip(lines(start(*faults)), faults.values(), strict=True):

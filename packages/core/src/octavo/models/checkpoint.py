@@ -4,6 +4,7 @@ import pickle
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from octavo.models.folder import read_json, weight_files
 from octavo.models.quantized.formats import read_format, report_losses
+from octavo.models.quantized.gguf.tensors import open_gguf
 from octavo.models.quantized.quantizer import Matrix
 from octavo.models.quantized.stored import StoredModule
 from octavo_protocol import ErrorCode, OctavoError
@@ -20,8 +22,9 @@ from octavo_protocol import ErrorCode, OctavoError
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PACKED = ("qweight", "weight_packed")
 """What some formats call a module's weight."""
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
-Reader = Callable[[str], Matrix]
+Readers = dict[str, Callable[[], Matrix]]
 
 
 class Tensors(Protocol):
@@ -36,17 +39,17 @@ class Tensors(Protocol):
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._readers: dict[str, Reader] = {}
+        self._readers: Readers = {}
         if not (files := [folder / name for name in weight_files(folder)]):
             raise OctavoError.invalid(
                 f"{folder} has no weights. It needs model.safetensors, pytorch_model.bin, "
                 "an index of either, or one .pt file."
             )
+        self._source = files[0].resolve() if files[0].suffix == ".gguf" else folder
         config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
         self._format = read_format(config)
         for file in files:
-            self._readers |= dict.fromkeys(*open_tensors(file))
+            self._readers |= open_gguf(file, config) if file.suffix == ".gguf" else _readers(file)
         self.quantized_bytes: int | None = None
         """The size of the files, if their matrices are quantized and can stay so."""
         if self._format:
@@ -97,11 +100,10 @@ class Checkpoint:
     def _stored(self, name: str) -> Matrix:
         if not self._holds(name):
             raise OctavoError.invalid(
-                f"the weight {name} is missing from {self._folder}. "
+                f"the weight {name} is missing from {self._source}. "
                 "Check that config.json belongs to these files."
             )
-        stored = self._stored_name(name)
-        return self._readers[stored](stored)
+        return self._readers[self._stored_name(name)]()
 
     def _holds(self, name: str) -> bool:
         return self._stored_name(name) in self._readers
@@ -133,6 +135,15 @@ class RandomTensors:
         if transposed:
             return self.read(f"{module}.weight", inputs, outputs).T
         return self.read(f"{module}.weight", outputs, inputs)
+
+
+def _readers(path: Path) -> Readers:
+    names, read = open_tensors(path)
+    return {_current_name(name): partial(read, name) for name in names}
+
+
+def _current_name(name: str) -> str:
+    return next((name.removesuffix(old) + new for old, new in _OLD_NAMES.items() if name.endswith(old)), name)
 
 
 def open_tensors(path: Path) -> tuple[Iterable[str], Callable[[str], Tensor]]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from octavo.models.quantized.gguf import files as gguf
 from octavo_protocol import ErrorCode, OctavoError
 
 _INDEX = ".index.json"
@@ -31,13 +32,25 @@ log = logging.getLogger(__name__)
 
 
 def find_model(name: str, revision: str | None = None, *, weights: bool = True, code: bool = False) -> Path:
-    """`weights` and `code` say whether those files are downloaded too."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
+    """`weights` and `code` say whether those files are downloaded too.
+
+    A GGUF file is given by its path, or as `FOLDER:TAG` or `REPOSITORY:TAG`.
+    """
+    source, tag = (name, "") if Path(name).expanduser().exists() or ":" not in name else name.rsplit(":", 1)
+    folder = Path(source).expanduser()
+    if folder.exists():
         if revision:
-            raise OctavoError.invalid(f"{name} is a folder, which has no revisions. Leave revision out.")
-    elif folder.exists() or name.startswith(("/", ".", "~")):
+            raise OctavoError.invalid(f"{source} is a path, which has no revisions. Leave revision out.")
+        if file := _local_gguf(folder, tag):
+            return gguf.as_folder(file)
+    elif source.endswith(".gguf"):
+        raise OctavoError.invalid(
+            f"there is no file {source}. Check the path; a file on the hub is given as REPOSITORY:FILE."
+        )
+    elif source.startswith(("/", ".", "~")):
         raise OctavoError.invalid(f"{name} is not a folder. Give a model's folder, or its name on the hub.")
+    elif tag:
+        return gguf.as_folder(_download_gguf(source, tag, revision))
     else:
         folder = _download(name, revision, [*_SMALL_FILES, "*.py"] if code else _SMALL_FILES, weights)
     if not (folder / "config.json").is_file():
@@ -63,7 +76,7 @@ def find_adapter(name: str) -> Path:
 
 def weight_files(folder: Path) -> list[str]:
     """Empty if there are none. If there is an index, only the files in it count."""
-    first = next((name for name in _WEIGHTS if (folder / name).exists()), None)
+    first = next((name for name in (*_WEIGHTS, gguf.INDEX) if (folder / name).exists()), None)
     if first is None:
         others = [path.name for path in folder.glob("*.pt")]
         return others if len(others) == 1 else []
@@ -81,9 +94,42 @@ def _is_inside(name: object) -> bool:
     return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
+def _local_gguf(path: Path, tag: str) -> Path | None:
+    """None for a folder in transformers' format."""
+    if not path.is_dir():
+        if tag:
+            raise OctavoError.invalid(f"{path} is a file, so there is nothing to choose. Leave :{tag} out.")
+        return path
+    if tag:
+        return path / gguf.choose(str(path), _gguf_files(path), tag)
+    if weight_files(path) or not (models := gguf.models_among(file.name for file in path.glob("*.gguf"))):
+        return None
+    if len(models) > 1:
+        raise gguf.ask_for_one(str(path), models, "holds several GGUF files")
+    return path / models[0]
+
+
+def _gguf_files(folder: Path) -> list[str]:
+    found = [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")]
+    return [file.relative_to(folder).as_posix() for file in found]
+
+
+def _download_gguf(name: str, tag: str, revision: str | None) -> Path:
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    if folder := _cached(name, revision, []):
+        found = gguf.matching(_gguf_files(folder), tag)
+        if len(found) == 1 and all((folder / part).exists() for part in gguf.parts(found[0])):
+            return folder / found[0]
+    with _downloading(name, revision):
+        file = gguf.choose(name, list_repo_files(name, revision=revision), tag)
+        patterns = [glob.escape(part) for part in gguf.parts(file)]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns), file)
+
+
 def _download(name: str, revision: str | None, small_files: list[str], weights: bool) -> Path:
     """A model that is whole in the local cache is used without asking the hub."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import list_repo_files, snapshot_download
 
     folder = _cached(name, revision, small_files)
     if folder and (folder / "tokenizer_config.json").exists() and (not weights or _has_weights(folder)):
@@ -92,6 +138,9 @@ def _download(name: str, revision: str | None, small_files: list[str], weights: 
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=small_files))
         if weights and (folder / "config.json").exists():
             _download_weights(name, folder)
+        lacking = not (weight_files(folder) if weights else (folder / "config.json").exists())
+        if lacking and (models := gguf.models_among(list_repo_files(name, revision=revision))):
+            raise gguf.ask_for_one(name, models, "has its weights as GGUF")
     return folder
 
 

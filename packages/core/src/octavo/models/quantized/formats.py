@@ -14,6 +14,7 @@ from octavo.models.quantized.awq import Awq
 from octavo.models.quantized.bitsandbytes import BitsAndBytes
 from octavo.models.quantized.compressed import Compressed
 from octavo.models.quantized.fp8 import Fp8
+from octavo.models.quantized.gguf.tensors import Gguf
 from octavo.models.quantized.gptq import Gptq
 from octavo.models.quantized.quantizer import log_widening
 from octavo.models.quantized.stored import Format
@@ -24,6 +25,7 @@ _METHODS: dict[str, type[Format]] = {
     "bitsandbytes": BitsAndBytes,
     "compressed-tensors": Compressed,
     "fp8": Fp8,
+    "gguf": Gguf,
     "gptq": Gptq,
 }
 _STATIC_SCALES = {

@@ -8,8 +8,6 @@ from pydantic import AliasChoices, Field
 from octavo.models.quantized.stored import Bits, Format, StoredModule, integers, unpack
 from octavo_backend import Quantized
 
-_ONES = {4: 0x11111111, 8: 0x01010101}
-
 
 class Gptq(Format):
     name: ClassVar[str] = "GPTQ"
@@ -42,8 +40,9 @@ class Gptq(Format):
         blocks = [(1, size) for size in groups if isinstance(size, int) and size > 0]
         scales, group = module.scales("scales", blocks, turned=True)
         zeros = module.read("qzeros", torch.int32, scales.shape[1], -(-outputs * bits // 32))
-        if self.checkpoint_format == "gptq":
-            # The first version stores each less one. A zero point of 0 borrowed from its neighbour.
-            zeros = zeros + _ONES[bits]
         codes, zeros = unpack(words.T, bits)[:, :inputs], unpack(zeros, bits)[:, :outputs].T
+        if self.checkpoint_format == "gptq":
+            # The first version stores each less one, so that the lowest wraps around to the highest.
+            highest = (1 << bits - 1) - 1
+            zeros = torch.where(zeros == highest, ~zeros, zeros + 1)
         return integers(codes, scales, group, bits, zeros, module.order("g_idx", group))

@@ -1,0 +1,105 @@
+"""Choosing a GGUF file, and making a folder that stands for it."""
+
+import atexit
+import hashlib
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from octavo.models.quantized.gguf.config import make_config
+from octavo.models.quantized.gguf.header import damaged, read_header
+from octavo.models.quantized.gguf.vocabulary import text_files
+from octavo_protocol import OctavoError
+
+INDEX = "model.gguf.index.json"
+
+_FOLDER_VERSION = 1
+"""Raise it with any change to what a folder gets."""
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+
+
+def models_among(names: Iterable[str]) -> list[str]:
+    """The GGUF files that are a language model, or the first part of one."""
+    files = (name for name in names if name.endswith(".gguf") and "mmproj" not in Path(name).name.lower())
+    return sorted(name for name in files if parts(name)[0] == name)
+
+
+def matching(names: Iterable[str], tag: str) -> list[str]:
+    """A tag is a file's name, or the end of it, such as Q4_K_M."""
+    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}(\.gguf)?$", re.IGNORECASE)
+    models = models_among(names)
+    return [tag] if tag in models else [name for name in models if ending.search(_PART.sub("", name))]
+
+
+def choose(source: str, names: Iterable[str], tag: str) -> str:
+    names = list(names)
+    if len(found := matching(names, tag)) != 1:
+        raise ask_for_one(source, found or names, f"has {len(found) or 'no'} GGUF files that match {tag!r}")
+    return found[0]
+
+
+def ask_for_one(source: str, names: Iterable[str], problem: str) -> OctavoError:
+    models = models_among(names)
+    cure = f"Name one, or its end, as in {source}:{models[0]}. It has {', '.join(models)}." if models else ""
+    return OctavoError.invalid(f"{source} {problem}. {cure or 'Give it without a tag.'}")
+
+
+def parts(name: str) -> list[str]:
+    """All the files of a model that may be split, from the name of any."""
+    if not (part := _PART.search(name)):
+        return [name]
+    return [_PART.sub(f"-{index:05}-of-{part[2]}", name) for index in range(1, max(int(part[2]), 1) + 1)]
+
+
+def as_folder(path: Path) -> Path:
+    """Its config and tokenizer in transformers' format, and links to it. Kept, to make later starts quick."""
+    headers = [read_header(path.with_name(name)) for name in parts(path.name)]
+    if (count := headers[0].get("split.count", int, 0) or 1) != len(headers):
+        raise damaged(
+            path, f"it is one of {count} parts, whose names must end like -00001-of-{count:05}.gguf"
+        )
+    whole = replace(headers[0], tensors={name: t for one in headers for name, t in one.tensors.items()})
+    config, targets = make_config(whole), [str(one.path.resolve()) for one in headers]
+    facts = [_FOLDER_VERSION, version("octavo-core"), config, targets, whole.digest]
+    folder = _home() / hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+    if not folder.exists():
+        links = {f"model-{index}.gguf": target for index, target in enumerate(targets)}
+        index = {"weight_map": {link: link for link in links}}
+        _write(folder, {"config.json": config, INDEX: index, **text_files(whole)}, links)
+    return folder
+
+
+def _write(folder: Path, files: dict[str, dict[str, object]], links: dict[str, str]) -> None:
+    """Whole or not at all, as another process may be doing the same."""
+    try:
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, "draft")
+            draft.mkdir()
+            for name, values in files.items():
+                (draft / name).write_text(json.dumps(values, ensure_ascii=False), "utf-8")
+            for name, target in links.items():
+                (draft / name).symlink_to(target)
+            draft.rename(folder)
+    except OSError as error:
+        if not folder.exists():
+            raise OctavoError.invalid(
+                f"cannot write to {folder.parent} ({error.strerror}). Set HF_ASSETS_CACHE to another folder."
+            ) from None
+
+
+def _home() -> Path:
+    from huggingface_hub import constants
+
+    home = Path(constants.HF_ASSETS_CACHE, "octavo", "gguf")
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=home).close()
+    except OSError:  # Such as a read-only container.
+        home = Path(tempfile.mkdtemp(prefix="octavo-gguf-"))
+        atexit.register(shutil.rmtree, home, ignore_errors=True)
+    return home
