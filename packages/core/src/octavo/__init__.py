@@ -7,12 +7,14 @@ check_siblings("octavo-core")  # Before an import can fail less clearly.
 from octavo.api.async_llm import AsyncLLM
 from octavo.api.completion import Choice, Completion, ToolCall
 from octavo.api.llm import LLM
+from octavo.api.pooling import Classification
 from octavo_protocol import Delta, ErrorCode, Metrics, OctavoError, SamplingParams, StructuredOutputs
 
 __all__ = [
     "LLM",
     "AsyncLLM",
     "Choice",
+    "Classification",
     "Completion",
     "Delta",
     "ErrorCode",

@@ -2,14 +2,17 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Self
 
 from octavo.api.base import BaseLLM, Params, gather_all, raise_if_failed
 from octavo.api.chat import prepare_chat
 from octavo.api.completion import Completion, split_turns
 from octavo.api.frontend import Messages, Prompt, Weights
+from octavo.api.pooling import Classification, Inputs, T, Texts, Work
 from octavo.api.streams import AsyncEvents
+from octavo.api.vectors import Floats
 from octavo.text.tools import ToolChoice, Tools
 from octavo_protocol import Delta, Request, SamplingParams
 
@@ -97,6 +100,36 @@ class AsyncLLM(BaseLLM):
                     if isinstance(event, Delta):
                         yield event
 
+    async def embed(
+        self,
+        inputs: Inputs,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+    ) -> Floats:
+        options = (prompt_name, dimensions, normalize, truncate_prompt_tokens)
+        return await self._pool(partial(self._pooling.embed, inputs, *options), priority)
+
+    async def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        *,
+        use_activation: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+    ) -> Floats:
+        options = (use_activation, truncate_prompt_tokens)
+        return await self._pool(partial(self._pooling.score, queries, documents, *options), priority)
+
+    async def classify(
+        self, inputs: Inputs, *, truncate_prompt_tokens: int | None = None, priority: int = 0
+    ) -> list[Classification]:
+        return await self._pool(partial(self._pooling.classify, inputs, truncate_prompt_tokens), priority)
+
     async def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         await asyncio.to_thread(self._frontend.load_lora, name, os.fspath(path))
 
@@ -109,3 +142,9 @@ class AsyncLLM(BaseLLM):
     async def _complete(self, requests: list[Request]) -> list[Completion]:
         with AsyncEvents(self._frontend, requests) as events:
             return gather_all(requests, [event async for arrived in events for event in arrived])
+
+    async def _pool(self, prepare: Callable[[], Work[T]], priority: int) -> T:
+        work = await asyncio.to_thread(prepare)
+        with self._pooling.run(work.inputs, priority) as pending:
+            vectors = await asyncio.wrap_future(pending.future)
+        return await asyncio.to_thread(work.finish, vectors)

@@ -9,6 +9,7 @@ from typing import Any, cast
 from octavo.api.chat import prepare_chat
 from octavo.api.completion import Completion, gather
 from octavo.api.frontend import Frontend, Messages, Prompt
+from octavo.api.pooling import Pooling
 from octavo.api.streams import Tagged
 from octavo.config.settings import EngineSettings
 from octavo.config.sources import load_settings
@@ -24,6 +25,12 @@ class BaseLLM:
         """Loads a hub name or a path. Every engine setting is a keyword; `config` is a YAML file."""
         self._frontend = Frontend(os.fspath(model), load_settings(EngineSettings, settings, config))
         self._finalizer = weakref.finalize(self, self._frontend.close)
+        self._pooling = Pooling(self._frontend)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A classifier's, in the order of its probabilities."""
+        return self._pooling.labels
 
     @property
     def max_context(self) -> int:

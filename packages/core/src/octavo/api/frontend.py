@@ -17,6 +17,7 @@ from pydantic import ValidationError
 from octavo.api.adapters import Adapters
 from octavo.api.admission import Admission
 from octavo.api.answer import Answer, Sink
+from octavo.api.vectors import Vectors
 from octavo.config.settings import EngineSettings
 from octavo.engine.link import EngineProcess, EngineThread
 from octavo.engine.messages import (
@@ -25,7 +26,9 @@ from octavo.engine.messages import (
     Command,
     Done,
     EngineStats,
+    Input,
     LoadAdapter,
+    Pool,
     Report,
     ResetPrefixCache,
     Submit,
@@ -86,7 +89,7 @@ class Frontend:
         self.stats = EngineStats()
         self.failure: ErrorInfo | None = None
         self._on_failure = on_failure
-        self._answers: dict[int, Answer] = {}
+        self._answers: dict[int, Answer | Vectors] = {}
         self._open_choices = 0
         self._process_id = os.getpid()
         self._keys = itertools.count()
@@ -117,7 +120,7 @@ class Frontend:
                 self.images = prompts.ImagePrompts(self.folder, settings, self._tokenizer)
             self._admission = Admission(self.info, GenerationDefaults.read(self.folder), self._tokenizer)
             # Reading a vocabulary holds the engine's GIL for a moment: a server spends it before any stream.
-            if own_process and self._tokenizer and self._admission.eos_tokens:
+            if own_process and self._tokenizer and self._admission.eos_tokens and not self.info.recipe:
                 self._share_vocabulary()
             for name, folder in adapters:
                 self.load_lora(name, str(folder))
@@ -139,10 +142,12 @@ class Frontend:
 
     @functools.cached_property
     def chat_style(self) -> ChatStyle:
+        self._check_generates()
         return recognise(self.tokenizer)
 
     def request(self, prompt: Prompt, params: SamplingParams | None = None, **fields: Any) -> Request:
         """Tokenizes text and compiles structured outputs, which can take a while. Ids stay as they are."""
+        self._check_generates()
         check_params(params)
         if isinstance(prompt, bytes | bytearray | Mapping):
             raise _not_a_prompt()
@@ -166,6 +171,7 @@ class Frontend:
     def submit(self, requests: Sequence[Request], sinks: Iterable[Sink]) -> list[int]:
         """Starts all of the requests together, or raises and starts none. Returns keys for `abort`."""
         self._check_process()
+        self._check_generates()
         submits = [self._admission.admit(next(self._keys), request) for request in requests]
         if any(submit.grammar for submit in submits):
             self._share_vocabulary()
@@ -191,6 +197,18 @@ class Frontend:
                 self._held += submits
         return [submit.key for submit in submits]
 
+    def submit_inputs(self, request: Request, inputs: list[Input], vectors: Vectors) -> int:
+        """`submit`, for an engine with a recipe."""
+        self._check_process()
+        with self._lock:
+            if self.failure:
+                raise OctavoError.from_info(self.failure)
+            self._check_queue(len(inputs))
+            self._open_choices += len(inputs)
+            self._answers[key := next(self._keys)] = vectors
+            self._link.send([Pool(key, request, inputs)])
+        return key
+
     def abort(self, keys: Iterable[int]) -> None:
         """Ends those of the requests that are still open."""
         with self._lock:
@@ -208,6 +226,7 @@ class Frontend:
 
     def load_lora(self, name: str, source: str) -> None:
         """Waits until requests can name it."""
+        self._check_generates("takes no adapters")
         with self._lock:
             self._adapters.reserve(name)
         key, adapter = next(self._keys), None
@@ -225,6 +244,7 @@ class Frontend:
 
     def update_weights(self, source: Weights) -> None:
         """Waits for the open requests. Later ones wait for it."""
+        self._check_generates("takes no new weights")
         key = next(self._keys)
         order = UpdateWeights(key, _weights(source))
         with self._updating:
@@ -249,6 +269,13 @@ class Frontend:
             raise OctavoError(
                 ErrorCode.UNAVAILABLE,
                 "the engine's threads do not survive a fork. Load the model in this process.",
+            )
+
+    def _check_generates(self, lack: str = "does not generate") -> None:
+        if recipe := self.info.recipe:
+            kind, uses = ("a classifier", "classify") if recipe.labels else ("an embedding model", "embed")
+            raise OctavoError.invalid(
+                f"this is {kind}, which {lack}. Use it to {uses} or to rerank.", "model"
             )
 
     def _order(self, key: int, command: Command) -> str:

@@ -8,7 +8,9 @@ from octavo.api.base import BaseLLM, Params, gather_all, raise_if_failed
 from octavo.api.chat import prepare_chat
 from octavo.api.completion import Completion, split_turns
 from octavo.api.frontend import Messages, Prompt, Weights
+from octavo.api.pooling import Classification, Inputs, T, Texts, Work
 from octavo.api.streams import Events
+from octavo.api.vectors import Floats
 from octavo.text.tools import ToolChoice, Tools
 from octavo_protocol import Delta, Request, SamplingParams
 
@@ -84,6 +86,39 @@ class LLM(BaseLLM):
                 if isinstance(event, Delta):
                     yield event
 
+    def embed(
+        self,
+        inputs: Inputs,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+    ) -> Floats:
+        """A row for each input. One that is too long is refused, unless `truncate_prompt_tokens` is set."""
+        options = (prompt_name, dimensions, normalize, truncate_prompt_tokens)
+        return self._pool(self._pooling.embed(inputs, *options), priority)
+
+    def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        *,
+        use_activation: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+    ) -> Floats:
+        """Each document's relevance to the one query, or to its own: a cross-encoder's, or else a cosine."""
+        options = (use_activation, truncate_prompt_tokens)
+        return self._pool(self._pooling.score(queries, documents, *options), priority)
+
+    def classify(
+        self, inputs: Inputs, *, truncate_prompt_tokens: int | None = None, priority: int = 0
+    ) -> list[Classification]:
+        """For each text, tuple of two texts, list of token ids or conversation."""
+        return self._pool(self._pooling.classify(inputs, truncate_prompt_tokens), priority)
+
     def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         """Loads a PEFT folder or hub name, which requests then choose with `lora=name`."""
         self._frontend.load_lora(name, os.fspath(path))
@@ -102,3 +137,7 @@ class LLM(BaseLLM):
     def _complete(self, requests: list[Request]) -> list[Completion]:
         with Events(self._frontend, requests) as events:
             return gather_all(requests, events)
+
+    def _pool(self, work: Work[T], priority: int) -> T:
+        with self._pooling.run(work.inputs, priority) as pending:
+            return work.finish(pending.future.result())

@@ -51,6 +51,10 @@ class EngineSettings(BaseModel):
     """auto, or random to make up weights from config.json, for benchmarks."""
     lora: Annotated[tuple[Annotated[str, Field(pattern="^[^=]+=.+$")], ...], BeforeValidator(_pairs)] = ()
     """NAME=PATH of a LoRA adapter: a PEFT folder, or a name on the hub. Repeatable."""
+    task: Literal["auto", "generate", "embed"] = "auto"
+    """auto (what the model's files say), generate, or embed to take vectors from any native model."""
+    pooling: Literal["mean", "cls", "max", "last"] | None = None
+    """mean, cls, max or last: how an embedding is pooled. Default: as the model's files say."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Default: the cores that this process may really use."""
     kv_cache_size: Annotated[ByteSize, Field(gt=0)] | None = None

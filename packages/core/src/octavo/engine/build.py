@@ -25,6 +25,7 @@ from octavo.engine.transfer.identity import WeightsDigest, numerics_id
 from octavo.engine.trial import trial_step
 from octavo.models.checkpoint import Checkpoint, RandomTensors
 from octavo.models.config import read_config
+from octavo.models.decoder import Decoder
 from octavo.models.loader import load_decoder
 from octavo.models.model import Model
 from octavo.models.quantized.formats import check_checkpoint
@@ -47,11 +48,11 @@ def build_engine(
     config, spec = read_config(folder, settings.trust_remote_code)
     check_scheme(settings.quantize, backend, config.model_type, native=bool(spec))
     quantization = check_checkpoint(folder, settings) or settings.quantize
-    dtype, digest = _dtype(config, settings.dtype), WeightsDigest(folder, settings)
+    dtype, digest = choose_dtype(config, settings.dtype), WeightsDigest(folder, settings)
     model: Model
     if spec:
         context = _wanted_context(spec, longest_context(config, spec.max_positions), settings.max_context)
-        model = _native(folder, config, spec, settings, backend, getattr(torch, dtype), context, on_layer)
+        model = load_native(folder, config, spec, settings, backend, getattr(torch, dtype), context, on_layer)
     else:
         model = _fallback(folder, config, settings, backend, dtype)
         context = _wanted_context(model.spec, model.spec.max_positions, settings.max_context)
@@ -95,7 +96,7 @@ def build_engine(
     return Engine(info, scheduler, runner, backend.steps_in_flight)
 
 
-def _native(
+def load_native(
     folder: Path,
     config: Any,
     spec: DecoderSpec,
@@ -104,7 +105,7 @@ def _native(
     dtype: torch.dtype,
     context: int,
     on_layer: Callable[[], None],
-) -> Model:
+) -> Decoder:
     backend.enter_thread()
     tensors = RandomTensors(backend.device) if settings.load_format == "random" else Checkpoint(folder)
     quantizer = Quantizer(settings.quantize, spec)
@@ -147,7 +148,7 @@ def _progress_bar() -> Progress:
     )
 
 
-def _dtype(config: Any, setting: str) -> Any:
+def choose_dtype(config: Any, setting: str) -> Any:
     if setting != "auto":
         return setting
     return {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype, "float32")

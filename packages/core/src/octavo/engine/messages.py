@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.models.pooling.recipe import Recipe
 from octavo_protocol import ErrorInfo, FinishReason, KVLayout, Request, TopLogprobs
 
 
@@ -27,6 +31,26 @@ class Submit:
     grammar: str | None = None
     """Its structured outputs, in llguidance's Lark syntax."""
     adapter: AdapterId | None = None
+
+
+class Input(NamedTuple):
+    """Checked tokens that are to give one vector."""
+
+    ids: NDArray[np.int32]
+    types: NDArray[np.int32]
+    """Which text of a pair each belongs to, if the model asks."""
+    skipped: int
+    """The first so many are a prompt's, and are not pooled."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """For an engine with a recipe. Each input is a choice, and ends with one update."""
+
+    key: int
+    request: Request
+    """What the policy ranks."""
+    inputs: list[Input]
 
 
 @dataclass(frozen=True)
@@ -93,6 +117,7 @@ class Land:
 
 Command = (
     Submit
+    | Pool
     | Abort
     | ResetPrefixCache
     | Vocabulary
@@ -126,6 +151,9 @@ class EngineInfo:
     numerics_id: str = ""
     kv_address: str | None = None
     """Where a prefill engine lends its blocks."""
+    recipe: Recipe | None = None
+    """Set if the engine generates nothing, and instead gives a vector for each input."""
+    vector_size: int = 0
 
 
 class Score(NamedTuple):
@@ -151,6 +179,7 @@ class Update(NamedTuple):
     opening: Opening | None = None
     finish_reason: FinishReason | None = None
     error: ErrorInfo | None = None
+    vector: NDArray[np.float32] | None = None
 
 
 @dataclass(frozen=True)

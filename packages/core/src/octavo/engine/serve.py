@@ -33,6 +33,7 @@ from octavo.engine.messages import (
     UpdateWeights,
     Vocabulary,
 )
+from octavo.engine.pooling.build import build_pooling_engine
 from octavo.engine.transfer.transfers import Transfers
 from octavo_backend import Backend
 from octavo_protocol import ErrorCode, ErrorInfo, OctavoError
@@ -55,6 +56,12 @@ def serve(
     grammars = Grammars(lambda compiled: inbox.put([compiled]))
     try:
         with torch.no_grad(), contextlib.ExitStack() as cleanup:
+            if pooling := build_pooling_engine(folder, settings, backend, give_up_if_closed):
+                deliver(pooling.info)
+                while (commands := _take_commands(inbox, pooling.pause)) is not None:
+                    for outputs in pooling.step(commands):
+                        deliver(outputs)
+                return
             engine = build_engine(folder, settings, backend, give_up_if_closed)
             if engine.info.takes_images:
                 from octavo.engine.images.attach import attach_images

@@ -26,6 +26,7 @@ _SMALL_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("preprocessor_config.json", "processor_config.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]_*/config.json"),
 ]
 
 log = logging.getLogger(__name__)
@@ -132,6 +133,8 @@ def _download(name: str, revision: str | None, small_files: list[str], weights: 
     from huggingface_hub import list_repo_files, snapshot_download
 
     folder = _cached(name, revision, small_files)
+    if folder and _may_lack_modules(folder):
+        folder = None
     if folder and (folder / "tokenizer_config.json").exists() and (not weights or _has_weights(folder)):
         return folder
     with _downloading(name, revision):
@@ -181,11 +184,12 @@ def _download_weights(name: str, folder: Path) -> None:
             name, revision=folder.name, allow_patterns=["config.json", *map(glob.escape, files)]
         )
 
-    for first in _WEIGHTS:
-        fetch(first)
-        if (folder / first).exists():
-            fetch(*weight_files(folder))
-            break
+    for part in _weighted_folders(folder):
+        for first in _WEIGHTS:
+            fetch((part / first).relative_to(folder).as_posix())
+            if (part / first).exists():
+                fetch(*((part / file).relative_to(folder).as_posix() for file in weight_files(part)))
+                break
 
 
 def _download_adapter(name: str) -> Path:
@@ -217,8 +221,22 @@ def _cached(name: str, revision: str | None, small_files: list[str]) -> Path | N
 
 
 def _has_weights(folder: Path) -> bool:
-    files = weight_files(folder)
-    return bool(files) and all((folder / file).exists() for file in files)
+    parts = {part: weight_files(part) for part in _weighted_folders(folder)}
+    return all(files and all((part / file).exists() for file in files) for part, files in parts.items())
+
+
+def _weighted_folders(folder: Path) -> list[Path]:
+    """The model's own, and those of sentence-transformers' Dense modules."""
+    return [folder, *sorted(folder.glob("[0-9]_Dense"))]
+
+
+def _may_lack_modules(folder: Path) -> bool:
+    """transformers caches a bare model without the files that say how to pool it, and without a listing."""
+    listing = folder.parent.parent / "trees" / f"{folder.name}.json"
+    if listing.exists() or (folder / "modules.json").exists() or not (folder / "config.json").exists():
+        return False
+    names = read_json(folder / "config.json").get("architectures") or ()
+    return any(name.endswith("Model") and not name.endswith("LMHeadModel") for name in names)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from octavo.config.router import WorkerUrl
 from octavo.router.call import Call
 from octavo.router.fleet import Fleet, no_worker
 from octavo.router.metrics import RouterMetrics
-from octavo.router.relay import GENERATING, Relay
+from octavo.router.relay import GENERATING, POOLING, Relay
 from octavo.router.worker import Role, Worker, WorkerLost
 from octavo.server import adapters, routed
 from octavo.server.access import check_key, check_origin
@@ -59,7 +59,7 @@ class Router:
         if response:
             await response(scope, receive, send)
         if call.path not in OPEN_PATHS:
-            route = call.path if call.path in GENERATING else "other"
+            route = call.path if call.path in GENERATING | POOLING else "other"
             status = response.status_code if response else call.status
             self._metrics.requests.labels(route, status).inc()
             fields = {"status": status, "total_ms": round((time.monotonic() - arrived) * 1000, 1)}

@@ -18,6 +18,7 @@ from octavo.server.worker import PLAN
 from octavo_protocol import ErrorCode, OctavoError
 
 GENERATING = frozenset({"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"})
+POOLING = frozenset({"/v1/embeddings", "/v1/rerank", "/classify"})
 MOST_LOSSES = 4
 """So that a request which kills its worker cannot go through them all."""
 
@@ -71,6 +72,8 @@ class Relay:
     async def _choose(self) -> Worker:
         policy = self._fleet.settings.placement
         workers = await self._fleet.wait_for_workers(but=self._declined)
+        if self._call.path in POOLING:
+            return place(workers, None, policy)
         if not self._generates:
             return least_busy(workers)
         has_choice = (len(workers) > 1 and policy == "cache") or self._prefills

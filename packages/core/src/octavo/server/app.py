@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 from octavo.config.server import HttpSettings
 from octavo.server import adapters
 from octavo.server.access import check_operator
-from octavo.server.dialects import anthropic, chat, completions, responses, tokens
+from octavo.server.dialects import anthropic, chat, completions, pooling, responses, tokens
 from octavo.server.dialects.anthropic_body import CountBody, MessagesBody
 from octavo.server.dialects.base import Body
 from octavo.server.dialects.responses_body import ResponsesBody
@@ -22,6 +22,7 @@ from octavo.server.errors import Json, Refusal, error_response
 from octavo.server.exchange import Exchange
 from octavo.server.gate import Gate
 from octavo.server.openapi import describe_bodies
+from octavo.server.pooling import pool
 from octavo.server.respond import generate, json_response, prepare
 from octavo.server.service import Service
 from octavo.server.worker import STATE, add_worker_routes
@@ -53,6 +54,9 @@ _POSTS: list[tuple[str, type[Body], Callable[..., Awaitable[Response]], Callable
     ("/v1/responses", ResponsesBody, generate, responses.ResponsesReply),
     ("/v1/messages", MessagesBody, generate, anthropic.MessagesReply),
     ("/v1/messages/count_tokens", CountBody, _compute, anthropic.count_tokens),
+    ("/v1/embeddings", pooling.EmbeddingsBody, pool, pooling.embeddings),
+    ("/v1/rerank", pooling.RerankBody, pool, pooling.rerank),
+    ("/classify", pooling.ClassifyBody, pool, pooling.classify),
     ("/tokenize", tokens.TokenizeBody, _compute, tokens.tokenize),
     ("/detokenize", tokens.DetokenizeBody, _compute, tokens.detokenize),
     (adapters.LOAD, adapters.LoadBody, adapters.change, adapters.load),

@@ -75,7 +75,7 @@ class _EngineCollector(Collector):
             (
                 "kv_cache_usage_ratio",
                 "Share of blocks held by requests.",
-                stats.kv_blocks_used / info.kv_blocks,
+                stats.kv_blocks_used / max(info.kv_blocks, 1),
             ),
             (
                 "prefix_cache_hit_ratio",

@@ -3,6 +3,7 @@
 import time
 
 from octavo.api.frontend import Frontend
+from octavo.api.pooling import Pooling
 from octavo.config.server import ServerSettings
 from octavo.server.errors import Refusal
 from octavo.server.lanes import Lanes
@@ -32,6 +33,7 @@ class Service:
 
     def attach(self, frontend: Frontend) -> None:
         self.metrics.watch(frontend)
+        self.pooling = Pooling(frontend)
         self._frontend = frontend
 
     @property

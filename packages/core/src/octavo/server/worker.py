@@ -39,7 +39,7 @@ def add_worker_routes(
             "role": service.settings.role,
             "model": hashlib.sha256(service.model_name.encode(errors="replace")).hexdigest(),
             "block_size": info.kv_layout.block_size,
-            "blocks": info.kv_blocks + _tier_bytes(service) // info.kv_layout.block_bytes,
+            "blocks": max(info.kv_blocks + _tier_bytes(service) // info.kv_layout.block_bytes, 1),
             "trusts": routed.is_trusted(service.settings.kv_token, request.scope),
         }
         return json_response(facts)

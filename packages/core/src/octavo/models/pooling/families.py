@@ -1,0 +1,95 @@
+"""BERT and its kin. They are made of a decoder's parts, so a DecoderSpec describes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from octavo.models.pooling.recipe import Dense
+from octavo.models.reading import activation, biases, decoder_spec, layer_norm, plain_layers, require
+from octavo.models.spec import DecoderSpec, WeightNames
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec:
+    parts: DecoderSpec
+    """Its `attention_out_norm` and `mlp_out_norm` come after the sum with the residual."""
+    classifier: tuple[Dense, ...]
+    token_types: str | None = None
+    token_type_count: int = 0
+    padding: int | None = None
+    """RoBERTa's: the id and the position of padding. Other tokens count from the next position."""
+
+    @property
+    def longest(self) -> int:
+        return self.parts.max_positions - (0 if self.padding is None else self.padding + 1)
+
+
+def _names(model: str) -> WeightNames:
+    return WeightNames(
+        embedding=f"{model}.embeddings.word_embeddings",
+        embedding_norm=f"{model}.embeddings.LayerNorm",
+        positions=f"{model}.embeddings.position_embeddings",
+        final_norm=None,
+        layer=f"{model}.encoder.layer.{{}}",
+        attention_norm=None,
+        qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
+        attention_out="attention.output.dense",
+        attention_out_norm="attention.output.LayerNorm",
+        mlp_norm=None,
+        mlp_in=("intermediate.dense",),
+        mlp_out="output.dense",
+        mlp_out_norm="output.LayerNorm",
+    )
+
+
+def _parts(config: Any, **fields: Any) -> DecoderSpec:
+    layers = plain_layers(config)
+    return decoder_spec(config, layers=layers, gated_mlp=False, **biases(True), **fields)
+
+
+def bert(config: Any, model: str = "bert") -> EncoderSpec:
+    require(config, position_embedding_type="absolute", add_cross_attention=False)
+    return EncoderSpec(
+        parts=_parts(config, norm=layer_norm(config.layer_norm_eps), names=_names(model)),
+        classifier=(
+            Dense("bert.pooler.dense", config.hidden_size, "tanh"),
+            Dense("classifier", config.num_labels),
+        ),
+        token_types=f"{model}.embeddings.token_type_embeddings",
+        token_type_count=config.type_vocab_size,
+    )
+
+
+def roberta(config: Any) -> EncoderSpec:
+    classifier = (
+        Dense("classifier.dense", config.hidden_size, "tanh"),
+        Dense("classifier.out_proj", config.num_labels),
+    )
+    return replace(bert(config, "roberta"), classifier=classifier, padding=config.pad_token_id)
+
+
+def distilbert(config: Any) -> EncoderSpec:
+    names = replace(
+        _names("distilbert"),
+        layer="distilbert.transformer.layer.{}",
+        qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+        attention_out="attention.out_lin",
+        attention_out_norm="sa_layer_norm",
+        mlp_in=("ffn.lin1",),
+        mlp_out="ffn.lin2",
+        mlp_out_norm="output_layer_norm",
+    )
+    own = {"mlp_size": config.hidden_dim, "activation": activation(config.activation)}
+    return EncoderSpec(
+        parts=_parts(config, norm=layer_norm(1e-12), names=names, **own),
+        classifier=(Dense("pre_classifier", config.dim, "relu"), Dense("classifier", config.num_labels)),
+    )
+
+
+ENCODERS: dict[str, Callable[[Any], EncoderSpec]] = {
+    "bert": bert,
+    "roberta": roberta,
+    "xlm-roberta": roberta,
+    "camembert": roberta,
+    "distilbert": distilbert,
+}

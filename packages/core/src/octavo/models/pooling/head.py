@@ -1,0 +1,69 @@
+"""From the states of an input's tokens to its vector."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from octavo.models.checkpoint import Checkpoint, RandomTensors, Tensors
+from octavo.models.pooling.recipe import Dense, Mode, Normalize
+from octavo_backend import Backend, Norm, Weight
+
+Floats = NDArray[np.float32]
+
+
+def pool(states: Floats, skipped: int, mode: Mode) -> Any:
+    """Of one input, without its first tokens. numpy adds rows in order, so the bits are the input's own."""
+    kept = states[skipped:]
+    match mode:
+        case "cls":
+            return kept[0]
+        case "lasttoken":
+            return kept[-1]
+        case "max":
+            return kept.max(0)
+        case "mean":
+            return kept.sum(0) / len(kept)
+        case "mean_sqrt_len_tokens":
+            return kept.sum(0) / len(kept) ** 0.5
+        case "weightedmean":
+            weights = np.arange(skipped + 1, len(states) + 1, dtype=np.float32)
+            return (kept * weights[:, None]).sum(0) / weights.sum()
+
+
+class Head:
+    """The steps after the pooling. They are small, so they stay in float32."""
+
+    def __init__(self, steps: Iterable[Dense | Normalize], size: int, tensors: Tensors, ops: Backend) -> None:
+        self._steps: list[Callable[[Tensor], Tensor]] = []
+        for step in steps:
+            if isinstance(step, Normalize):
+                norm = Norm(torch.full((size,), size**-0.5, device=ops.device), 1e-24 / size)
+                self._steps.append(partial(ops.norm, norm=norm))
+                continue
+            own = (
+                Checkpoint(step.folder) if step.folder and not isinstance(tensors, RandomTensors) else tensors
+            )
+            bias = own.read(f"{step.name}.bias", step.outputs) if step.biased else None
+            matrix = own.read(f"{step.name}.weight", step.outputs, size)
+            self._steps.append(partial(_dense, ops, step, ops.prepare_weight([matrix], bias, torch.float32)))
+            size = step.outputs
+        self.size = size
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for step in self._steps:
+            x = step(x)
+        return x
+
+
+def _dense(ops: Backend, dense: Dense, weight: Weight, x: Tensor) -> Tensor:
+    x = ops.linear(x, weight)
+    if dense.activation == "tanh":
+        ops.soft_cap(x, 1)
+    elif dense.activation:
+        x = ops.act(x, dense.activation)
+    return x
