@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -46,6 +47,10 @@ class PagedCache:
         layers, *block = self.layout.block_shape
         return torch.empty(layers, blocks, *block, dtype=self.dtype, device=device)
 
+    def share_blocks(self, other: Self) -> None:
+        """Gives up its own blocks for those of a cache of the same layout. Its tables and plan stay."""
+        self.data = other.data
+
     def assign(self, row: int, first: int, blocks: Sequence[int]) -> None:
         """Sets a table's entries from `first` on."""
         self.tables[row, first : first + len(blocks)] = blocks
@@ -73,6 +78,7 @@ class PagedCache:
         """Causal attention on [tokens, heads, size]. Rows past the planned tokens are padding.
 
         Every span's keys and values are written before any is read: one span may read another's new blocks.
+        A block that lies wholly before a span's window may have gone to another sequence.
         """
         size, blocks = self.layout.block_size, self.data[layer]
         ends = self.spans.counts.cumsum()
@@ -80,7 +86,8 @@ class PagedCache:
         for row, start, count, end in zip(
             self.spans.rows, self.spans.starts, self.spans.counts, ends, strict=True
         ):
-            positions = torch.arange(start + count, device=q.device)
+            first = max(start - options.window + 1, 0) if options.window else 0
+            positions, start = torch.arange(first, start + count, device=q.device), start - first
             block = torch.from_numpy(self.tables[row]).to(q.device)[positions // size]
             tokens, offset = slice(end - count, end), positions % size
             blocks[block[start:], 0, offset[start:]] = k[tokens].to(self.dtype)

@@ -2,7 +2,7 @@
 
 The toy's KV for a position is a hash of all tokens up to it, and its next token a hash of the KV that it
 reads through the block table. So a block that is wrongly shared, freed or copied changes an answer.
-Half of the runs also have drafts, of random lengths and partly wrong.
+Half of the runs also have drafts, of random lengths and partly wrong. Two in three have sliding windows.
 """
 
 import random
@@ -17,6 +17,7 @@ from octavo.engine.messages import Score, Submit
 from octavo.engine.policy import FirstCome, Priority
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.speculation.engine import SpeculativeEngine
+from octavo.engine.windows import WindowedTables, most_blocks
 from octavo_backend import Readout
 from octavo_kv_cache import BlockPool
 from octavo_protocol import Request, SamplingParams
@@ -92,8 +93,8 @@ class ToySampler:
 class ToyRunner:
     """Runs a step only when its results are asked for, as late as a real device may."""
 
-    def __init__(self, block_size, logit_rows):
-        self.size, self.logit_rows = block_size, logit_rows
+    def __init__(self, block_size, logit_rows, windows):
+        self.size, self.logit_rows, self.windows = block_size, logit_rows, windows
         self.history, self.tables, self.blocks = {}, {}, {}
         self.sampler = ToySampler(self.history)
         self.queued = deque()
@@ -117,10 +118,18 @@ class ToyRunner:
     def logits(self, places):
         assert len(places) <= self.logit_rows
         self.run(self.queued.popleft())
-        return [[self.blocks[self.slot(row, i)] for i in range(position + 1)] for row, position in places]
+        return [self.seen(row, position) for row, position in places]
 
-    def slot(self, row, position):
-        return self.tables[row][position // self.size], position % self.size
+    def seen(self, row, position):
+        """The KV up to a position. Each group must still have all that its window shows."""
+        kv = self.blocks[self.slot(row, position, 0)][1]
+        for group, window in enumerate(self.windows):
+            for at in range(max(position + 1 - (window or position + 1), 0), position + 1):
+                assert self.blocks[self.slot(row, at, group)] == (group, kv[: at + 1])
+        return kv
+
+    def slot(self, row, position, group):
+        return self.tables[row][position // self.size * len(self.windows) + group], position % self.size
 
     def run(self, batch):
         for row, submit, choice in batch.joins:
@@ -132,8 +141,12 @@ class ToyRunner:
             self.blocks |= {(target, i): self.blocks.get((source, i)) for i in range(self.size)}
         for row, start, count in zip(batch.rows, batch.starts, batch.counts, strict=True):
             for position in range(start, start + count):
-                before = self.blocks[self.slot(row, position - 1)] if position else 0
-                self.blocks[self.slot(row, position)] = hash((before, self.history[row][position]))
+                before = self.blocks[self.slot(row, position - 1, 0)][1] if position else ()
+                kv = (*before, hash((before[-1] if before else 0, self.history[row][position])))
+                for group in range(len(self.windows)):
+                    self.blocks[self.slot(row, position, group)] = group, kv
+        for row, start in zip(batch.rows, batch.starts, strict=True):
+            self.seen(row, start)
 
 
 class RandomDrafts:
@@ -167,13 +180,25 @@ class RandomDrafts:
 
 
 def new_engine(
-    blocks=100, block_size=4, depth=1, policy=Priority, max_running=8, max_batch_tokens=64, pacer=None
+    blocks=100,
+    block_size=4,
+    depth=1,
+    policy=Priority,
+    max_running=8,
+    max_batch_tokens=64,
+    pacer=None,
+    windows=(None,),
 ):
-    tables = BlockTables(BlockPool(blocks), block_size)
+    pool = BlockPool(blocks)
+    tables = (
+        WindowedTables(pool, block_size, windows, max_batch_tokens)
+        if any(windows)
+        else BlockTables(pool, block_size)
+    )
     scheduler = Scheduler(
         tables, policy(), identity="toy", max_running=max_running, max_batch_tokens=max_batch_tokens
     )
-    parts = None, scheduler, ToyRunner(block_size, max_batch_tokens), depth
+    parts = None, scheduler, ToyRunner(block_size, max_batch_tokens, windows), depth
     return SpeculativeEngine(*parts, pacer) if pacer else Engine(*parts)
 
 
@@ -193,14 +218,18 @@ def run_out(engine):
 def simulate(seed):
     rng = random.Random(seed)
     size, blocks = rng.choice([(1, 30), (3, 12), (4, 9), (4, 60), (16, 3)])
+    windows = rng.choice([[None], [None], [2], [9], [5, None], [None, 8, 3]])
+    chunk = rng.choice([1, 7, 64])
+    context = size * blocks  # With just enough blocks for it.
     engine = new_engine(
-        blocks,
+        most_blocks(windows, context, size, chunk),
         size,
         rng.choice([1, 2, 3]),
         rng.choice([FirstCome, Priority]),
         rng.choice([1, 3, 9]),
-        rng.choice([1, 7, 64]),
+        chunk,
         RandomDrafts(rng) if seed % 2 else None,
+        windows,
     )
     stems = [rng.choices(range(STOP), k=24) for _ in range(3)]
     submits, guided, aborted, got, ends, openings = {}, set(), set(), {}, Counter(), {}
@@ -209,7 +238,7 @@ def simulate(seed):
             key = len(submits)
             prompt = rng.choice(stems)[: rng.randint(1, 24)] + rng.choices(range(STOP), k=rng.randint(0, 2))
             params = {"n": rng.choice([1, 1, 4]), "prompt_logprobs": rng.choice([None, None, 0])}
-            params["max_tokens"] = rng.randint(0, min(size * blocks - len(prompt), 20))
+            params["max_tokens"] = rng.randint(0, min(context - len(prompt), 20))
             params["presence_penalty"] = rng.choice([0, 0, 1])
             submits[key] = new_submit(key, prompt, rng.randint(0, 2), stop=[STOP], **params)
             guided |= {key} if rng.random() < 0.2 else set()

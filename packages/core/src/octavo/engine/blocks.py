@@ -1,8 +1,11 @@
 """Which blocks a sequence gets: found in the prefix cache, shared with a sibling, or new."""
 
+from collections.abc import Callable
+from itertools import takewhile
+
 from octavo.engine.batch import Batch
 from octavo.engine.sequence import Sequence
-from octavo_kv_cache import BlockPool
+from octavo_kv_cache import NULL_BLOCK, BlockHash, BlockPool
 
 
 class BlockTables:
@@ -28,23 +31,29 @@ class BlockTables:
             source, shared[-1] = shared[-1], pool.make_writable(shared[-1])
             batch.copies.append((source, shared[-1]))
         sequence.blocks = shared + pool.allocate(total - len(shared))
+        sequence.room = total * size
         sequence.computed = computed
         sequence.published = computed // size
         return True
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """`open` would now set `computed` to at least this."""
-        sequence.name_blocks(size := self.block_size)
-        return len(self.pool.match(sequence.hashes[: sequence.unread // size])) * size
+        return self.resumable(sequence, self.in_pool) * self.block_size
+
+    def resumable(self, sequence: Sequence, has: Callable[[BlockHash], bool]) -> int:
+        """How many full blocks of its tokens need not run, given the blocks that one `has`."""
+        return sum(1 for _ in takewhile(has, self.names(sequence, sequence.unread // self.block_size)))
+
+    def names(self, sequence: Sequence, full: int) -> list[BlockHash]:
+        """Of what it needs to go on after so many full blocks of tokens, in the order of its tokens."""
+        sequence.name_blocks(self.block_size)
+        return sequence.hashes[:full]
+
+    def in_pool(self, name: BlockHash) -> bool:
+        return bool(self.pool.match([name]))
 
     def grow(self, sequence: Sequence, tokens: int, batch: Batch) -> bool:
-        count = self._blocks_for(tokens) - len(sequence.blocks)
-        if count > self.pool.free:
-            return False
-        blocks = self.pool.allocate(count)
-        batch.new_blocks.append((sequence.row, len(sequence.blocks), blocks))
-        sequence.blocks += blocks
-        return True
+        return self._extend(sequence, tokens, 1, batch)
 
     def publish(self, sequence: Sequence) -> None:
         """Names the full blocks as soon as their step is scheduled.
@@ -54,14 +63,27 @@ class BlockTables:
         full = min(sequence.computed, len(sequence.tokens)) // self.block_size
         sequence.name_blocks(self.block_size)
         for index in range(sequence.published, full):
-            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+            self._publish(sequence, index)
         sequence.published = full
 
     def close(self, sequence: Sequence) -> None:
         self.publish(sequence)
-        self.pool.release(sequence.blocks)
+        self.pool.release([block for block in sequence.blocks if block != NULL_BLOCK])
         sequence.blocks = []
-        sequence.computed = sequence.published = 0
+        sequence.computed = sequence.published = sequence.room = 0
+
+    def _extend(self, sequence: Sequence, tokens: int, groups: int, batch: Batch) -> bool:
+        count = self._blocks_for(tokens) * groups - len(sequence.blocks)
+        if count > self.pool.free:
+            return False
+        blocks = self.pool.allocate(count)
+        batch.new_blocks.append((sequence.row, len(sequence.blocks), blocks))
+        sequence.blocks += blocks
+        sequence.room = self._blocks_for(tokens) * self.block_size
+        return True
+
+    def _publish(self, sequence: Sequence, index: int) -> None:
+        self.pool.publish(sequence.blocks[index], sequence.hashes[index])
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

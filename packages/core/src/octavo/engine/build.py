@@ -23,9 +23,11 @@ from octavo.engine.speculation.load import load_proposer
 from octavo.engine.speculation.pacer import Pacer
 from octavo.engine.transfer.identity import WeightsDigest, numerics_id
 from octavo.engine.trial import trial_step
+from octavo.engine.windows import WindowedTables, context_that_fits, most_blocks
 from octavo.models.checkpoint import Checkpoint, RandomTensors
 from octavo.models.config import read_config
 from octavo.models.decoder import Decoder
+from octavo.models.groups import LayerGroups
 from octavo.models.loader import load_decoder
 from octavo.models.model import Model
 from octavo.models.quantized.formats import check_checkpoint
@@ -58,7 +60,11 @@ def build_engine(
         context = _wanted_context(model.spec, model.spec.max_positions, settings.max_context)
 
     backend = model.backend
-    layout = model.spec.kv_layout(backend.block_size, dtype)
+    groups, chunk = (
+        _groups(model, context, settings),
+        settings.max_batch_tokens or backend.default_batch_tokens,
+    )
+    layout = replace(model.spec.kv_layout(backend.block_size, dtype), layers=groups.size)
     info = EngineInfo(
         device=backend.name,
         kernels=backend.kernels,
@@ -67,9 +73,10 @@ def build_engine(
         vocab_size=model.spec.vocab_size,
         max_context=context,
         max_running=settings.max_running or backend.default_running,
-        max_batch_tokens=settings.max_batch_tokens or backend.default_batch_tokens,
+        max_batch_tokens=chunk,
         kv_layout=layout,
         kv_blocks=1,
+        kv_groups=len(groups.windows),
         honours_priority=policy.honours_priority,
         implementation=model.implementation,
         takes_images=bool(spec and spec.takes_images),
@@ -77,18 +84,21 @@ def build_engine(
         numerics_id=numerics_id(backend, layout.dtype, settings),
     )
     model, proposer = load_proposer(folder, model, info, settings, on_layer)
-    with trial_step(model, info):
-        blocks = _cache_blocks(settings.kv_cache_size, layout, context, backend)
-    info = replace(info, kv_blocks=blocks, max_context=min(context, blocks * layout.block_size))
+    with trial_step(model, info, groups):
+        one_context = most_blocks(groups.windows, context, layout.block_size, chunk)
+        blocks = _cache_blocks(settings.kv_cache_size, layout, one_context, info.kv_groups, backend)
+    fitting = context_that_fits(groups.windows, blocks, layout.block_size, chunk, context)
+    info = replace(info, kv_blocks=blocks, max_context=fitting)
     _report(info, context, backend.threads, quantization)
+    pool, size = new_pool(blocks), layout.block_size
     scheduler = Scheduler(
-        BlockTables(new_pool(blocks), layout.block_size),
+        WindowedTables(pool, size, groups.windows, chunk) if any(groups.windows) else BlockTables(pool, size),
         policy,
-        identity=f"{info.weights_id} {info.numerics_id}",
+        identity=f"{info.weights_id} {info.numerics_id}" + (f" {groups}" if info.kv_groups > 1 else ""),
         max_running=info.max_running,
         max_batch_tokens=info.max_batch_tokens,
     )
-    runner = Runner(model, info)
+    runner = Runner(model, info, groups)
     if backend.warms_up:
         runner.warm_up()
     if proposer:
@@ -138,6 +148,13 @@ def _fallback(folder: Path, config: Any, settings: EngineSettings, chosen: Backe
     return load_fallback(folder, config, settings, backend, dtype)
 
 
+def _groups(model: Model, context: int, settings: EngineSettings) -> LayerGroups:
+    # Inexact KV travels token by token, with all layers, and transformers' layers know nothing of groups.
+    keeps_all = settings.allow_inexact_kv or model.implementation != "native"
+    windows = (layer.attention.window or context for layer in model.spec.layers)
+    return LayerGroups.of([None if keeps_all or window >= context else window for window in windows])
+
+
 def _progress_bar() -> Progress:
     return Progress(
         console=Console(stderr=True),
@@ -171,22 +188,21 @@ def _check_fit(weight_bytes: int, backend: Backend) -> None:
         )
 
 
-def _cache_blocks(setting: int | None, layout: KVLayout, context: int, backend: Backend) -> int:
+def _cache_blocks(
+    setting: int | None, layout: KVLayout, context_blocks: int, groups: int, backend: Backend
+) -> int:
     if setting and setting > (free := backend.free_memory()):
         raise OctavoError(
             ErrorCode.RESOURCE_EXHAUSTED,
             f"kv_cache_size is {setting:,} bytes and {free:,} are free beside the weights. Lower it.",
             "kv_cache_size",
         )
-    one_context = -(-context // layout.block_size) * layout.block_bytes
+    one_context, least = context_blocks * layout.block_bytes, groups * layout.block_bytes
     # A tiny model's blocks are so small that the default size would hold millions of them.
-    size = setting or min(
-        backend.default_cache_bytes(one_context), max(one_context, layout.block_bytes << 17)
-    )
-    if size < layout.block_bytes:
+    size = setting or min(backend.default_cache_bytes(one_context), max(one_context, least << 17))
+    if size < least:
         raise OctavoError.invalid(
-            f"a KV cache of {size:,} bytes is less than one block of {layout.block_bytes:,}. "
-            "Raise --kv-cache-size.",
+            f"a KV cache of {size:,} bytes is less than one block of {least:,}. Raise --kv-cache-size.",
             "kv_cache_size",
         )
     return size // layout.block_bytes
@@ -201,7 +217,7 @@ def _report(info: EngineInfo, wanted_context: int, threads: int, quantization: s
             threads,
             info.dtype + (f", {quantization} weights" if quantization else ""),
         ),
-        *(info.max_context, info.kv_blocks * info.kv_layout.block_size),
+        *(info.max_context, info.kv_blocks // info.kv_groups * info.kv_layout.block_size),
     )
     if info.max_context < wanted_context:
         log.warning(

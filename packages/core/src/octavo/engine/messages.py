@@ -145,6 +145,8 @@ class EngineInfo:
     kv_layout: KVLayout
     kv_blocks: int
     honours_priority: bool
+    kv_groups: int = 1
+    """How many blocks the same tokens take: one for each group of layers."""
     implementation: str = "native"
     takes_images: bool = False
     weights_id: str = ""

@@ -13,6 +13,7 @@ from octavo.engine.batch import Batch
 from octavo.engine.messages import EngineInfo, Score, Submit
 from octavo.engine.replay import Replayed
 from octavo.engine.variants import Variants
+from octavo.models.groups import GroupedCache, LayerGroups
 from octavo.models.model import Model
 from octavo_backend import PagedCache, Readout, SamplingRule, Spans
 
@@ -40,15 +41,18 @@ class _Passes:
 class Runner:
     images: "ImageRows | None" = None
 
-    def __init__(self, model: Model, info: EngineInfo) -> None:
+    def __init__(self, model: Model, info: EngineInfo, groups: LayerGroups | None = None) -> None:
         self._backend = backend = model.backend
-        self.cache = backend.allocate(
+        allocate = partial(
+            backend.allocate,
             info.kv_layout,
-            info.kv_blocks + 1,
             heads=model.spec.heads,
             rows=info.max_running,
             context=info.max_context,
         )
+        self.cache = allocate(info.kv_blocks + 1)
+        if groups and len(groups.windows) > 1:
+            self.cache = GroupedCache(groups, [self.cache, *(allocate(1) for _ in groups.windows[1:])])
         integers = partial(torch.zeros, dtype=torch.int32, device=backend.device)
         # Drawn tokens go from the sampler to the next step through this, without a visit to the host.
         self._row_length = info.max_context + 1

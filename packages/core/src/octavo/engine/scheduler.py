@@ -89,7 +89,7 @@ class Scheduler:
                 self._finish(sequence)
 
     def schedule(self) -> Batch | None:
-        batch, running, size = self._next, self._running, self.tables.block_size
+        batch, running = self._next, self._running
         scheduled: list[Sequence] = []
         budget, place = self._budget, 0
         candidate = self.waiting.first()
@@ -110,7 +110,7 @@ class Scheduler:
             start, end = sequence.computed, sequence.length
             if end > sequence.last_needed or end - start > budget:  # Rare, and min() is slow.
                 end = min(sequence.last_needed, start + budget)
-            if end > len(sequence.blocks) * size and not self.tables.grow(sequence, end, batch):
+            if end > sequence.room and not self.tables.grow(sequence, end, batch):
                 if not self._preempt_last():
                     break
                 candidate = None
@@ -154,7 +154,7 @@ class Scheduler:
     def reserve_guesses(self, sequence: Sequence, count: int, batch: Batch) -> bool:
         """Room after a scheduled span, if blocks are free. Guesses count as neither known nor computed."""
         end = sequence.computed + count
-        if end > len(sequence.blocks) * self.tables.block_size and not self.tables.grow(sequence, end, batch):
+        if end > sequence.room and not self.tables.grow(sequence, end, batch):
             return False
         self._drafted += count
         return True
@@ -174,7 +174,7 @@ class Scheduler:
         return [Update(key, sequence.choice, [], None, "error", error.info) for sequence in still_open]
 
     def audit(self) -> None:
-        self.tables.pool.audit(sequence.blocks for sequence in self._running + self._retired)
+        self.tables.pool.audit(filter(None, sequence.blocks) for sequence in self._running + self._retired)
 
     def _run(self, sequence: Sequence, start: int, end: int, batch: Batch) -> None:
         draws = end == sequence.length

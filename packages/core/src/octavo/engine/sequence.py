@@ -51,6 +51,8 @@ class Sequence:
 
     row: int = -1
     blocks: list[int] = field(default_factory=list)
+    room: int = 0
+    """How many tokens its blocks reach to."""
     hashes: list[BlockHash] = field(default_factory=list)
     published: int = 0
     prompt_step: int = -1

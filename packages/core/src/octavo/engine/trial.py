@@ -7,19 +7,20 @@ import torch
 
 from octavo.engine.messages import EngineInfo
 from octavo.engine.runner import Runner
+from octavo.models.groups import LayerGroups
 from octavo.models.model import Model
 from octavo_protocol import ErrorCode, OctavoError
 
 
 @contextmanager
-def trial_step(model: Model, info: EngineInfo) -> Iterator[None]:
+def trial_step(model: Model, info: EngineInfo, groups: LayerGroups) -> Iterator[None]:
     """Inside, a runner holds all the memory that one needs beside its cache."""
     if not model.backend.warms_up:
         yield
         return
     free = model.backend.free_memory()
     try:
-        runner = Runner(model, info)
+        runner = Runner(model, info, groups)
         runner.warm_up(only_largest=True)
     except torch.OutOfMemoryError:
         raise OctavoError(

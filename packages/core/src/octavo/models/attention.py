@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from octavo.models.groups import locate
 from octavo.models.rope import Rope
 from octavo.models.spec import DecoderSpec
 from octavo.models.weights import Modules
@@ -31,10 +32,11 @@ class Attention:
             for part in (q, k, v):
                 ops.clamp(part, spec.qkv_limit)
         options = spec.layers[self.layer].attention
+        cache, layer = locate(cache, self.layer)
         if self.rope is None:
-            x = cache.attend(self.layer, q, k, v, options)
+            x = cache.attend(layer, q, k, v, options)
         else:
-            x = ops.rope_and_attend(cache, self.layer, (q, k, v), positions, self.rope, options)
+            x = ops.rope_and_attend(cache, layer, (q, k, v), positions, self.rope, options)
         return ops.linear(x.flatten(1), self.out)
 
 

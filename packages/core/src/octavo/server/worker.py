@@ -33,13 +33,14 @@ def add_worker_routes(
     async def state(request: Request) -> Response:
         service.check_ready()
         info = service.frontend.info
+        blocks = info.kv_blocks + _tier_bytes(service) // info.kv_layout.block_bytes
         facts = {
             "version": routed.VERSION,
             "instance": instance,
             "role": service.settings.role,
             "model": hashlib.sha256(service.model_name.encode(errors="replace")).hexdigest(),
             "block_size": info.kv_layout.block_size,
-            "blocks": max(info.kv_blocks + _tier_bytes(service) // info.kv_layout.block_bytes, 1),
+            "blocks": max(blocks // info.kv_groups, 1),
             "trusts": routed.is_trusted(service.settings.kv_token, request.scope),
         }
         return json_response(facts)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Fetch:
     sequence: Sequence
     found: list[int]
-    """The blocks before those that are fetched."""
+    """The blocks that it needs beside those that are fetched."""
     reserved: list[int]
     names: list[BlockHash]
     """Of the reserved blocks."""
@@ -50,8 +50,7 @@ class Fetch:
             )
 
     def _pull(self, dock: Dock, peers: Peers, hand_over: HandOver) -> None:
-        blocks = range(len(self.found) + self.filled, len(self.found) + len(self.names))
-        names = dock.wire.names(self.sequence, blocks, [])
+        names = dock.wire.names(self.sequence, self.names[self.filled :], len(self.found) + self.filled, [])
         for arrived in dock.wire.join(peers.pull(hand_over, names, self.signal)):
             dock.fill(self.reserved[self.filled : self.filled + len(arrived)], arrived)
             self.filled += len(arrived)

@@ -4,6 +4,7 @@ They are then published, and the sequence finds them as it would find any cached
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import filterfalse
 
 from octavo.engine.sequence import Sequence
 from octavo.engine.transfer.dock import Dock
@@ -41,7 +42,7 @@ class Fetcher:
             self._hand_overs[sequence] = hand_over
         found, lacking = self._survey(sequence)
         if self._tiers:
-            self._tiers.note_use(sequence.hashes[: len(found)])
+            self._tiers.note_use(found)
         if lacking:
             self._due.add(sequence)
             self._park(sequence)
@@ -51,7 +52,8 @@ class Fetcher:
     def start_due(self) -> None:
         """Just before a step, so that a sequence that now has room is fetched rather than admitted."""
         while sequence := self._next():
-            found, lacking = ([], []) if sequence.finished or sequence.row >= 0 else self._survey(sequence)
+            present, lacking = ([], []) if sequence.finished or sequence.row >= 0 else self._survey(sequence)
+            found = self._pool.match(present)
             if not lacking:
                 self._due.pop()
                 self._unpark(sequence)
@@ -102,16 +104,19 @@ class Fetcher:
                 self._due.add(head)
         return self._due.first()
 
-    def _survey(self, sequence: Sequence) -> tuple[list[int], list[BlockHash]]:
-        """The prefix that is in the pool, and the names that can be fetched after it."""
-        size = self._dock.layout.block_size
-        sequence.name_blocks(size)
-        names = sequence.hashes[: sequence.unread // size]
-        found = self._pool.match(names)
-        rest = names[len(found) :]
-        if sequence in self._hand_overs:
-            return found, rest
-        return found, rest[: self._tiers.count_leading(rest)] if self._tiers else []
+    def _survey(self, sequence: Sequence) -> tuple[list[BlockHash], list[BlockHash]]:
+        """The names of the blocks that it needs: those in the pool, and those that can be fetched."""
+        tables, tiers = self._dock.scheduler.tables, self._tiers
+        if sequence in self._hand_overs:  # A lease is pulled in one run, to its end.
+            names = tables.names(sequence, sequence.unread // tables.block_size)
+            count = len(self._pool.match(names))
+            return names[:count], names[count:]
+        if not tiers:
+            return [], []
+        names = tables.names(
+            sequence, tables.resumable(sequence, lambda n: tables.in_pool(n) or tiers.has(n))
+        )
+        return list(filter(tables.in_pool, names)), list(filterfalse(tables.in_pool, names))
 
     def _over_budget(self, blocks: int) -> bool:
         too_many = len(self._fetching) == MOST_FETCHES

@@ -20,6 +20,7 @@ from octavo_protocol import ErrorCode, OctavoError
 class _Lease:
     ticket: str
     sequence: Sequence
+    wanted: list[BlockHash]
     blocks: list[int] = field(default_factory=list)
     names: list[BlockHash] = field(default_factory=list)
     ready: dict[BlockHash, int] = field(default_factory=dict)
@@ -43,7 +44,10 @@ class Lender:
         self._changed = threading.Condition()
 
     def add(self, sequence: Sequence, ticket: str) -> None:
-        self._unstarted[sequence.submit.key] = _Lease(ticket, sequence)
+        # A puller runs the last token itself, but with smaller blocks it may need our last full one.
+        tokens, tables = sequence.unread + self._dock.wire.by_token, self._dock.scheduler.tables
+        wanted = tables.names(sequence, tokens // tables.block_size)
+        self._unstarted[sequence.submit.key] = _Lease(ticket, sequence, wanted)
 
     def abort(self, key: int) -> None:
         self._unstarted.pop(key, None)
@@ -78,11 +82,11 @@ class Lender:
 
     def _hold_more(self, lease: _Lease) -> None:
         first, wire = len(lease.blocks), self._dock.wire
-        blocks = self._dock.pool.match(lease.sequence.hashes[first:])
+        blocks = self._dock.pool.match(lease.wanted[first:])
         self._dock.pool.share(blocks)
         lease.blocks += blocks
         if blocks or lease.sequence.finished:
-            names = wire.names(lease.sequence, range(first, len(lease.blocks)), lease.names)
+            names = wire.names(lease.sequence, lease.wanted[first : len(lease.blocks)], first, lease.names)
             found = {name: place for place, name in enumerate(names, first * wire.per_block)}
             self._dock.once_settled(functools.partial(self._offer, lease, found, lease.sequence.finished))
 

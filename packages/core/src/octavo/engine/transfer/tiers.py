@@ -44,8 +44,11 @@ class Tiers:
         self._clearing: Future[None] | None = None
         dock.pool.on_publish = self._backlog.setdefault
 
+    def has(self, name: BlockHash) -> bool:
+        return any(name in tier for tier in self._usable)
+
     def count_leading(self, names: Iterable[BlockHash]) -> int:
-        return sum(1 for _ in itertools.takewhile(lambda n: any(n in tier for tier in self._usable), names))
+        return sum(1 for _ in itertools.takewhile(self.has, names))
 
     def read(self, name: BlockHash, into: memoryview) -> bool:
         """For any thread."""

@@ -21,14 +21,15 @@ class Wire:
         self.per_block = own.block_size // self.layout.block_size
         self._block_size = own.block_size
 
-    def names(self, sequence: Sequence, blocks: range, known: list[BlockHash]) -> list[BlockHash]:
-        """Of the pieces of these blocks. `known` keeps the work of earlier calls for this sequence."""
+    def names(
+        self, sequence: Sequence, blocks: list[BlockHash], first: int, known: list[BlockHash]
+    ) -> list[BlockHash]:
+        """Of the pieces of its blocks from `first` on. `known` keeps the work of earlier calls for it."""
         if not self.by_token:
-            return sequence.hashes[blocks.start : blocks.stop]
-        extend_hashes(
-            known, sequence.root, sequence.tokens[: blocks.stop * self._block_size], 1, sequence.marks
-        )
-        return known[blocks.start * self.per_block : blocks.stop * self.per_block]
+            return blocks
+        end = (first + len(blocks)) * self._block_size
+        extend_hashes(known, sequence.root, sequence.tokens[:end], 1, sequence.marks)
+        return known[first * self._block_size : end]
 
     def split(self, blocks: Bytes) -> Bytes:
         halves = blocks.reshape(len(blocks), 2 * self.layout.layers, self.per_block, -1)
