@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from octavo_backend import host
 from octavo_backend.cache import AttentionOptions, PagedCache
+from octavo_backend.limits import Limits, measure_limits
 from octavo_backend.packed import PackedAttention
 from octavo_backend.quantized import Quantized, Scheme, round_to_nearest
 from octavo_backend.routing import Routing
@@ -125,6 +126,10 @@ class Backend:
     def default_cache_bytes(self, one_context: int) -> int:
         """Called with the weights loaded. The host's memory is shared, so the cache does not take it all."""
         return min(max(one_context, 4 << 30), self.free_memory() // 2)
+
+    def measure_limits(self, dtype: torch.dtype) -> Limits:
+        """For benchmarks; it takes seconds. Override it if the device can do more than `linear` gets."""
+        return measure_limits(self, dtype)
 
     def bucket(self, tokens: int, most: int) -> int | None:
         """The size, up to `most`, of the captured step for these tokens. None runs them uncaptured."""
