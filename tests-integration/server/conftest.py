@@ -32,8 +32,13 @@ def smol():
 
 
 @pytest.fixture(scope="session")
-def tiny(start_tiny):
-    with without_failures(start_tiny()) as server:
+def batch_store(tmp_path_factory):
+    return tmp_path_factory.mktemp("batches")
+
+
+@pytest.fixture(scope="session")
+def tiny(start_tiny, batch_store):
+    with without_failures(start_tiny("--batch-store", batch_store)) as server:
         yield server
 
 

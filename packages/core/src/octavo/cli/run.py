@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -7,13 +8,23 @@ from octavo.api.llm import LLM
 from octavo.cli import options
 from octavo.cli.output import print_answer
 from octavo.config.settings import EngineSettings
+from octavo.config.sources import load_settings
 from octavo_protocol import OctavoError
 
 
 @options.with_settings(EngineSettings)
 def run(
     model: options.Model,
-    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The prompt; - reads standard input.")],
+    prompt: Annotated[
+        str | None, typer.Option("--prompt", "-p", help="The prompt; - reads standard input.")
+    ] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input", "-i", metavar="FILE", help="A JSONL file of requests.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Its results. A job resumes from it."),
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
@@ -24,10 +35,23 @@ def run(
     config: options.Config = None,
     **settings: Any,
 ) -> None:
-    """Print one answer."""
-    params = options.sampling_params(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
-    )
+    """Print one answer, or answer a file of requests."""
+    given = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "seed": seed,
+    }
+    params = options.sampling_params(**given)
+    if source and output and prompt is None and system is None:
+        from octavo.cli.job import run_file  # The other commands start faster without FastAPI.
+
+        defaults = {name: value for name, value in given.items() if value is not None}
+        run_file(model, source, output, load_settings(EngineSettings, settings, config), defaults)
+        return
+    if prompt is None or source or output:
+        raise OctavoError.invalid("give either -p TEXT, or -i FILE and -o FILE. --system goes only with -p.")
     text = sys.stdin.read() if prompt == "-" else prompt
     if not text:
         raise OctavoError.invalid("the prompt is empty. Give some text after -p.")

@@ -1,8 +1,9 @@
 """The settings that only `octavo serve` has, some of them shared with `octavo route`."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ByteSize, Field
+from pydantic import BaseModel, ByteSize, Field, model_validator
 
 from octavo.config.settings import EngineSettings
 
@@ -35,9 +36,19 @@ class ServerSettings(HttpSettings, EngineSettings):
     """The model's name in the API. Default: MODEL as given."""
     response_store_size: ByteSize = ByteSize(64 << 20)
     """Most bytes kept for the Responses API's previous_response_id; 0 keeps nothing."""
+    batch_store: Path | None = None
+    """The folder for /v1/files and /v1/batches. Default: one for the model, under ~/.local/state/octavo."""
+    batch_store_size: ByteSize = ByteSize(4 << 30)
+    """Most bytes of files in that folder; 0 turns both APIs off."""
     request_timeout: Annotated[float, Field(gt=0, le=1e9)] | None = None
     """Most seconds for a request, its time in the queue included. Default: no limit."""
     otlp_traces_endpoint: Annotated[str, Field(pattern="^https?://")] | None = None
     """Where to send OpenTelemetry spans over HTTP, such as http://localhost:4318/v1/traces."""
     data_parallel: Annotated[int, Field(ge=1, le=256)] = 1
     """Replicas of the model, behind a router. They share the cores and the disk cache's size."""
+
+    @model_validator(mode="after")
+    def _check_batch_store(self) -> Self:
+        if self.batch_store and (self.data_parallel > 1 or not self.batch_store_size):
+            raise ValueError("batch_store needs a data_parallel of 1 and a batch_store_size. Leave it out.")
+        return self

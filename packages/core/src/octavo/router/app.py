@@ -74,6 +74,8 @@ class Router:
             return Response(await self._metrics.render(self._of_replicas), media_type=CONTENT_TYPE_LATEST)
         if call.path.startswith(routed.PREFIX) or not call.path.startswith("/"):
             raise Refusal(404, "not_found", "there is no such route. /openapi.json lists the routes.")
+        if call.path.startswith(("/v1/files", "/v1/batches")):
+            raise Refusal(404, "not_found", "files and batches belong to one server. Call it, not a router.")
         if call.path not in OPEN_PATHS:
             check_key(self._settings, Headers(scope=scope))
             check_origin(self._settings, Headers(scope=scope))

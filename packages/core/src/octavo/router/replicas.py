@@ -42,7 +42,7 @@ async def keep_replica(index: int, model: str, settings: ServerSettings, fleet: 
 
 
 def _own_settings(index: int, settings: ServerSettings) -> ServerSettings:
-    changes: dict[str, Any] = {"data_parallel": 1, "allowed_origins": ()}
+    changes: dict[str, Any] = {"data_parallel": 1, "allowed_origins": (), "batch_store_size": 0}
     if settings.log_level == "info":
         changes["log_level"] = "warning"  # The router has a line for each request.
     if settings.disk_cache:

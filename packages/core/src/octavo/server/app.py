@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from octavo.config.server import HttpSettings
 from octavo.server import adapters
 from octavo.server.access import check_operator
+from octavo.server.batch.routes import add_batch_routes
 from octavo.server.dialects import anthropic, chat, completions, pooling, responses, tokens
 from octavo.server.dialects.anthropic_body import CountBody, MessagesBody
 from octavo.server.dialects.base import Body
@@ -48,7 +49,7 @@ async def _compute(exchange: Exchange, kind: type[B], work: Callable[[Exchange, 
     return await prepare(exchange, kind, lambda exchange, body: json_response(work(exchange, body)))
 
 
-_POSTS: list[tuple[str, type[Body], Callable[..., Awaitable[Response]], Callable[..., Any]]] = [
+POSTS: list[tuple[str, type[Body], Callable[..., Awaitable[Response]], Callable[..., Any]]] = [
     ("/v1/chat/completions", chat.ChatBody, generate, chat.ChatReply),
     ("/v1/completions", completions.CompletionsBody, generate, completions.CompletionsReply),
     ("/v1/responses", ResponsesBody, generate, responses.ResponsesReply),
@@ -73,14 +74,15 @@ def build_app(service: Service) -> ASGIApp:
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route, OctavoError: _refuse},
     )
-    for path, kind, handle, dialect in _POSTS:
+    for path, kind, handle, dialect in POSTS:
         app.post(path, name=path.strip("/"), description=kind.__doc__)(_endpoint(handle, kind, dialect))
-    describe_bodies(app, {path: kind for path, kind, *_ in _POSTS})
+    describe_bodies(app, {path: kind for path, kind, *_ in POSTS})
     _add_model_routes(app, service)
     _add_stored_responses(app, service)
     _add_operations(app, service)
+    add_batch_routes(app, service, POSTS)
     add_worker_routes(
-        app, service, {path: (kind, reply) for path, kind, way, reply in _POSTS if way is generate}
+        app, service, {path: (kind, reply) for path, kind, way, reply in POSTS if way is generate}
     )
     for path, (name, media_type) in _PLAYGROUND.items():
         app.add_route(path, partial(_page, name, media_type), ["GET"], include_in_schema=False)

@@ -14,6 +14,8 @@ from octavo_protocol import ErrorCode, OctavoError
 
 LARGE_BODIES_HELD = 32
 """In multiples of the largest body."""
+_UPLOAD = ("POST", "/v1/files")
+"""It reads its own body, to the disk."""
 
 
 class _HungUp(Exception):
@@ -40,9 +42,13 @@ class Gate:
         try:
             check_key(self._service.settings, exchange.headers)
             check_origin(self._service.settings, exchange.headers)
-            await self._read_body(exchange, receive)
-            self._service.check_ready()
-            await self._run_until_hang_up(scope, receive, reporter)
+            if (scope["method"], scope["path"]) == _UPLOAD:
+                self._service.check_ready()
+                await self._app(scope, lambda: self._next_piece(receive), reporter)
+            else:
+                await self._read_body(exchange, receive)
+                self._service.check_ready()
+                await self._run_until_hang_up(scope, receive, reporter)
         except _HungUp:
             pass
         except Exception as error:

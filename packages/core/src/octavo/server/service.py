@@ -37,6 +37,10 @@ class Service:
         self._frontend = frontend
 
     @property
+    def is_loading(self) -> bool:
+        return self._frontend is None
+
+    @property
     def frontend(self) -> Frontend:
         self.check_health()
         assert self._frontend

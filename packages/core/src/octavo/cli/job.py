@@ -1,0 +1,62 @@
+"""`octavo run` with a file of requests."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from octavo.config.settings import EngineSettings
+from octavo.jobs.results import Results
+from octavo.server.batch.offline import answer_lines, open_results
+from octavo_protocol import OctavoError
+
+_LOG_SECONDS = 10
+
+
+def run_file(
+    model: str, source: Path, output: Path, settings: EngineSettings, defaults: dict[str, Any]
+) -> None:
+    try:
+        with contextlib.closing(open_results(source, output, model, settings, defaults)) as results:
+            if results.completed:
+                print(f"{output} has {results.completed} of {results.total} answers.", file=sys.stderr)
+            if results.completed < results.total:
+                with _progress(results) as show:
+                    answer_lines(results, model, settings, defaults, show)
+                results.sort()
+    except OSError as error:
+        raise OctavoError.invalid(f"cannot use {error.filename or output}: {error.strerror}.") from None
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        raise
+    where = " Their rows have an `error`." if results.failed else ""
+    print(f"{results.completed} lines answered, {results.failed} failed.{where}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _progress(results: Results) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal; elsewhere a line now and then."""
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    task = bar.add_task("Lines", total=results.total, completed=results.completed)
+    logged = time.monotonic()
+
+    def show() -> None:
+        nonlocal logged
+        if not bar.disable:
+            bar.start()  # Not before the first row: the loading has a bar of its own.
+            bar.advance(task)
+        elif time.monotonic() > logged + _LOG_SECONDS:
+            logged = time.monotonic()
+            print(f"{results.completed + results.failed} of {results.total} lines", file=sys.stderr)
+
+    try:
+        yield show
+    finally:
+        if not bar.disable:
+            bar.stop()

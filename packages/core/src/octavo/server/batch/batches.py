@@ -1,0 +1,194 @@
+"""A server's batches: one at a time, behind every other request, on a thread of their own."""
+
+import asyncio
+import contextlib
+import copy
+import logging
+import threading
+import time
+from collections.abc import Sequence
+
+from octavo.jobs.lines import Line
+from octavo.jobs.results import Results
+from octavo.jobs.run import run_job
+from octavo.server.batch.answer import Answerer, Post
+from octavo.server.batch.store import Store, new_name
+from octavo.server.dialects.base import Body
+from octavo.server.errors import Json, Refusal, name_of
+from octavo.server.lanes import Lanes
+from octavo.server.service import Service
+from octavo_protocol import ErrorCode, OctavoError
+
+WINDOW_SECONDS = 24 * 3600
+MAX_LINES = 1_000_000
+MAX_OPEN = 100
+MAX_ENDED = 1000
+
+_LAST = 2**31 - 1
+_OPEN = ("validating", "in_progress", "finalizing", "cancelling")
+_POLL_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class Batches:
+    def __init__(self, service: Service, store: Store, posts: Sequence[Post]) -> None:
+        self._service = service
+        self._store = store
+        self._posts = posts
+        self._lanes = Lanes()  # A request never waits for a thread that a batch holds.
+        self._workers: dict[str, threading.Thread] = {}
+
+    def open_ones(self) -> list[Json]:
+        return [batch for batch in self._store.all("batch") if batch["status"] in _OPEN]
+
+    def create(self, input_file_id: str, endpoint: str, metadata: dict[str, str] | None) -> Json:
+        if endpoint not in (urls := Answerer(self._service, self._posts).routes):
+            raise OctavoError.invalid(f"endpoint must be one of {', '.join(urls)}.", "endpoint")
+        with self._store.lock:
+            if self._store.get("file", input_file_id, "input_file_id")["purpose"] != "batch":
+                raise OctavoError.invalid("the file is a batch's output. Upload requests.", "input_file_id")
+            if len(self.open_ones()) >= MAX_OPEN:
+                raise OctavoError(ErrorCode.RESOURCE_EXHAUSTED, f"{MAX_OPEN} batches are open. Retry later.")
+            for old in [one for one in self._store.all("batch") if one["status"] not in _OPEN][:-MAX_ENDED]:
+                self._store.delete(old["id"])
+            now = int(time.time())
+            batch = {"id": f"batch_{new_name()}", "object": "batch", "status": "validating"}
+            asked = {"endpoint": endpoint, "input_file_id": input_file_id, "metadata": metadata}
+            times = {"created_at": now, "completion_window": "24h", "expires_at": now + WINDOW_SECONDS}
+            ends = dict.fromkeys(("output_file_id", "error_file_id", "errors"))
+            counts = {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
+            record = self._store.put(
+                batch | asked | times | ends | counts | {"model": self._service.model_name}
+            )
+            self.advance()
+        return record
+
+    def cancel(self, name: str) -> Json:
+        with self._store.lock:
+            batch = self._store.get("batch", name, "batch_id")
+            if batch["status"] in ("validating", "in_progress"):
+                batch = self._move(name, "cancelling")
+                self.advance()
+            elif batch["status"] not in ("cancelling", "cancelled"):
+                raise Refusal(
+                    409, "batch_ended", f"the batch is {batch['status']}, so it cannot be cancelled."
+                )
+        return batch
+
+    def advance(self) -> None:
+        """Sees that the oldest open batch has a thread, and so has each that is being cancelled."""
+        with self._store.lock:
+            for place, batch in enumerate(self.open_ones()):
+                if (not place or batch["status"] == "cancelling") and batch["id"] not in self._workers:
+                    worker = threading.Thread(
+                        target=self._work, args=[batch], name="octavo-batch", daemon=True
+                    )
+                    self._workers[batch["id"]] = worker
+                    worker.start()
+
+    def _work(self, batch: Json) -> None:
+        name, store = batch["id"], self._store
+        try:
+            with contextlib.closing(
+                Results(store.data(name), store.data(batch["input_file_id"]), name)
+            ) as rows:
+                self._conclude(name, rows, asyncio.run(self._run(batch, rows)))
+        except _EngineGone:
+            return  # It goes on after a restart.
+        except Exception:
+            log.exception("The batch %s failed", name)
+            fault = {"code": "internal", "message": "the server failed. Its log has the cause."}
+            with contextlib.suppress(OSError):
+                self._move(name, "failed", errors={"object": "list", "data": [fault]})
+        with store.lock:
+            if self._status(name) in _OPEN:  # The disk has failed, so the end is kept in memory alone.
+                store.put(store.get("batch", name, "") | {"status": "failed"}, save=False)
+            store.data(name).unlink(missing_ok=True)
+            del self._workers[name]
+            self.advance()
+
+    async def _run(self, batch: Json, results: Results) -> OctavoError | None:
+        """Returns what ended the batch as a whole, if anything did."""
+        name = batch["id"]
+        if not 0 < results.total <= MAX_LINES:
+            return OctavoError.invalid(
+                f"the file has {results.total} requests; a batch has 1 to {MAX_LINES}."
+            )
+        with self._store.lock:
+            if self._status(name) == "validating":
+                self._move(name, "in_progress")
+        self._count(name, results)
+        job = asyncio.ensure_future(self._answer(batch, results))
+        while not job.done():
+            if self._status(name) == "cancelling":
+                job.cancel()
+            await asyncio.wait([job], timeout=_POLL_SECONDS)
+            self._count(name, results)
+        try:
+            return None if job.cancelled() else job.result()
+        except OctavoError as error:
+            if error.code is ErrorCode.UNAVAILABLE:
+                raise _EngineGone from None
+            return error
+
+    async def _answer(self, batch: Json, results: Results) -> None:
+        while self._service.is_loading:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        service = copy.copy(self._service)
+        service.lanes = self._lanes
+        running, queued = service.frontend.info.max_running, service.settings.max_queued or 0
+        at_once = max(min(running, (running + queued) // 2), 1)  # The rest of the queue is for others.
+        answer = _InBatch(service, self._posts, batch)
+        await run_job(results, answer, at_once, lambda: self._store.check_room(results.size))
+
+    def _conclude(self, name: str, results: Results, error: OctavoError | None) -> None:
+        """A kill in here does no harm: the files have the same names the next time."""
+        with self._store.lock:
+            cancelled = self._status(name) == "cancelling"
+            if not cancelled:
+                self._move(name, "finalizing")
+        ends: Json = {}
+        for kind, count in (("output", results.completed), ("error", results.failed)):
+            if count:
+                file = ends[f"{kind}_file_id"] = f"file-{name.removeprefix('batch_')}-{kind}"
+                rows = results.rows(failed=kind == "error")
+                self._store.add_file(file, f"{name}_{kind}.jsonl", "batch_output", rows)
+        if error:
+            ends["errors"] = {"object": "list", "data": [{"code": name_of(error), "message": error.message}]}
+        expired = results.failed and time.time() > self._store.get("batch", name, "")["expires_at"]
+        status = "cancelled" if cancelled else "failed" if error else "expired" if expired else "completed"
+        self._move(name, status, **ends)
+
+    def _status(self, name: str) -> str:
+        return str(self._store.get("batch", name, "")["status"])
+
+    def _count(self, name: str, results: Results) -> None:
+        counts = {"total": results.total, "completed": results.completed, "failed": results.failed}
+        with self._store.lock:
+            self._store.put(self._store.get("batch", name, "") | {"request_counts": counts}, save=False)
+
+    def _move(self, name: str, status: str, **fields: object) -> Json:
+        with self._store.lock:
+            changes = {"status": status, f"{status}_at": int(time.time()), **fields}
+            return self._store.put(self._store.get("batch", name, "") | changes)
+
+
+class _EngineGone(Exception):
+    pass
+
+
+class _InBatch(Answerer):
+    def __init__(self, service: Service, posts: Sequence[Post], batch: Json) -> None:
+        super().__init__(service, posts)
+        self._batch = batch
+
+    def adapt(self, line: Line, kind: type[Body]) -> Json:
+        if time.time() > self._batch["expires_at"]:
+            raise Refusal(408, "batch_expired", "the batch's 24 hours ended before this line ran.")
+        if line.url != self._batch["endpoint"]:
+            raise OctavoError.invalid(f"this batch is for {self._batch['endpoint']}, not {line.url}.", "url")
+        if line.body.get("priority"):
+            raise OctavoError.invalid("a batch runs at the lowest priority. Leave it out.", "priority")
+        goes_last = "priority" in kind.model_fields and self.service.frontend.info.honours_priority
+        return line.body | {"priority": _LAST} if goes_last else line.body
