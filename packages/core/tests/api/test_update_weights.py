@@ -82,7 +82,7 @@ def test_open_requests_end_on_the_old_weights_and_later_ones_run_on_the_new(vers
         frontend.submit(llm._requests(PROMPT, PARAMS), [earlier.extend])
         update = threading.Thread(target=llm.update_weights, args=[new])
         update.start()
-        while frontend._held is None:
+        while frontend._ledger._held is None:
             time.sleep(0.001)
         frontend.submit(llm._requests(PROMPT, PARAMS), [later.extend])
         frontend.abort(frontend.submit(llm._requests(PROMPT, long), [list]))

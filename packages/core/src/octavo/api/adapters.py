@@ -1,9 +1,11 @@
 """The adapters by name. The engine keeps one until the last request that uses it has ended."""
 
+import dataclasses
 import re
-from collections.abc import Iterable, Iterator
 
-from octavo.engine.messages import AdapterId, DropAdapter
+from octavo.api.ledger import Ledger
+from octavo.engine.messages import AdapterId, DropAdapter, LoadAdapter, Submit
+from octavo.models.folder import find_adapter
 from octavo_protocol import ErrorCode, OctavoError
 
 MOST_ADAPTERS = 256
@@ -11,23 +13,44 @@ _NAME = re.compile(r"[!-~]{1,128}")
 
 
 class Adapters:
-    """Its owner holds a lock around every call."""
-
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._named: dict[str, AdapterId | None] = {}  # None while it loads.
         self._unloaded: set[AdapterId] = set()
+        ledger.after_report = self._drop_unused
 
     @property
     def names(self) -> list[str]:
-        return [name for name, adapter in self._named.items() if adapter]
+        return [name for name, adapter in self._named.copy().items() if adapter]
 
-    def find(self, name: str) -> AdapterId:
+    def attach(self, submit: Submit) -> Submit:
+        """Hold the ledger's lock from here until it is open, or its adapter may be dropped meanwhile."""
+        name = submit.request.lora
+        return dataclasses.replace(submit, adapter=self._find(name)) if name else submit
+
+    def load(self, key: int, name: str, source: str) -> None:
+        with self._ledger.lock:
+            self._check_new(name)
+            self._named[name] = None
+        try:
+            self._named[name] = AdapterId(key, self._ledger.order(LoadAdapter(key, find_adapter(source))))
+        except BaseException:
+            del self._named[name]
+            raise
+
+    def unload(self, name: str) -> None:
+        with self._ledger.lock:
+            self._unloaded.add(self._find(name))
+            del self._named[name]
+            self._drop_unused()
+
+    def _find(self, name: str) -> AdapterId:
         if adapter := self._named.get(name):
             return adapter
         cure = f"Choose one of {', '.join(self.names)}." if self.names else "Load it first."
-        raise OctavoError.invalid(f"no adapter is named {name[:128]!r}. {cure}", "lora")
+        raise OctavoError.invalid(f"no adapter is named {str(name)[:128]!r}. {cure}", "lora")
 
-    def reserve(self, name: str) -> None:
+    def _check_new(self, name: str) -> None:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
             raise OctavoError.invalid(
                 "an adapter's name is 1 to 128 ASCII characters, with no space.", "lora"
@@ -38,20 +61,10 @@ class Adapters:
             raise OctavoError(
                 ErrorCode.RESOURCE_EXHAUSTED, f"{MOST_ADAPTERS} adapters are loaded. Unload one first."
             )
-        self._named[name] = None
 
-    def settle(self, name: str, adapter: AdapterId | None) -> None:
-        """Ends a reservation. None means that the load failed."""
-        if adapter:
-            self._named[name] = adapter
-        else:
-            del self._named[name]
-
-    def unload(self, name: str) -> None:
-        self._unloaded.add(self.find(name))
-        del self._named[name]
-
-    def sweep(self, in_use: Iterable[AdapterId | None]) -> Iterator[DropAdapter]:
-        for adapter in self._unloaded.difference(in_use) if self._unloaded else ():
-            self._unloaded.remove(adapter)
-            yield DropAdapter(adapter.key)
+    def _drop_unused(self) -> None:
+        if self._unloaded:
+            unused = self._unloaded - {answer.adapter for answer in self._ledger.answers.values()}
+            self._unloaded -= unused
+            if unused:
+                self._ledger.link.send([DropAdapter(adapter.key) for adapter in unused])

@@ -134,7 +134,7 @@ class AsyncLLM(BaseLLM):
         await asyncio.to_thread(self._frontend.load_lora, name, os.fspath(path))
 
     async def unload_lora(self, name: str) -> None:
-        self._frontend.unload_lora(name)
+        self._frontend.adapters.unload(name)
 
     async def update_weights(self, source: Weights) -> None:
         await asyncio.to_thread(self._frontend.update_weights, source)

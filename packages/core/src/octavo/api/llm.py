@@ -125,7 +125,7 @@ class LLM(BaseLLM):
 
     def unload_lora(self, name: str) -> None:
         """Requests that are using it still finish."""
-        self._frontend.unload_lora(name)
+        self._frontend.adapters.unload(name)
 
     def update_weights(self, source: Weights) -> None:
         """Takes all new weights from a folder, or from tensors by name, once the open requests have ended.

@@ -18,6 +18,7 @@ class Vectors:
     """The front end treats it as an Answer whose choices are the inputs."""
 
     adapter = None
+    images = ()
 
     def __init__(self, count: int, size: int) -> None:
         self.open = set(range(count))

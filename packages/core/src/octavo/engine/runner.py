@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,15 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo.engine.batch import Batch
+from octavo.engine.images.rows import ImageRows
 from octavo.engine.messages import EngineInfo, Score, Submit
 from octavo.engine.replay import Replayed
 from octavo.engine.variants import Variants
 from octavo.models.groups import GroupedCache, LayerGroups
 from octavo.models.model import Model
 from octavo_backend import PagedCache, Readout, SamplingRule, Spans
-
-if TYPE_CHECKING:
-    from octavo.engine.images.rows import ImageRows
 
 
 class _Passes:
@@ -39,7 +37,7 @@ class _Passes:
 
 
 class Runner:
-    images: "ImageRows | None" = None
+    images: ImageRows | None = None
 
     def __init__(self, model: Model, info: EngineInfo, groups: LayerGroups | None = None) -> None:
         self._backend = backend = model.backend

@@ -7,10 +7,10 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from octavo.engine.batch import Batch
 from octavo.engine.blocks import BlockTables
+from octavo.engine.gate import Gate
 from octavo.engine.messages import EngineStats, Opening, Score, Submit, Update
 from octavo.engine.policy import Policy
 from octavo.engine.sequence import Guide, Sequence
@@ -18,20 +18,16 @@ from octavo.engine.waiting import WaitingQueue
 from octavo_kv_cache import root_hash
 from octavo_protocol import OctavoError
 
-if TYPE_CHECKING:
-    from octavo.engine.images.gate import ImageGate
-
 
 class Scheduler:
-    images: "ImageGate | None" = None
-
     def __init__(
         self, tables: BlockTables, policy: Policy, *, identity: str, max_running: int, max_batch_tokens: int
     ) -> None:
         """`identity` names the weights and numerics, for the blocks' hashes."""
         self.tables = tables
-        self._policy = policy
         self.identity = identity
+        self.gate = Gate()
+        self._policy = policy
         self._budget = max_batch_tokens
         self._free_rows = list(reversed(range(max_running)))
 
@@ -54,7 +50,7 @@ class Scheduler:
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._running),
-            waiting=len(self.waiting) + (self.images.waiting if self.images else 0),
+            waiting=len(self.waiting) + self.gate.waiting,
             kv_blocks_used=self.tables.pool.used,
             kv_blocks_cached=self.tables.pool.cached,
             preemptions=self._preemptions,
@@ -64,7 +60,7 @@ class Scheduler:
             speculative_drafted_tokens=self._drafted,
             speculative_accepted_tokens=self._accepted,
             steps=self._next.step,
-            images_encoded=self.images.encoded if self.images else 0,
+            images_encoded=self.gate.encoded,
         )
 
     def add(self, submit: Submit, guides: Iterable[Guide] = ()) -> Sequence:
@@ -73,7 +69,7 @@ class Scheduler:
         rank, arrival = self._policy.rank(request), next(self._arrivals)
         adapter = [submit.adapter.digest] if submit.adapter else []
         root = root_hash(self.identity, request.cache_salt, *adapter)
-        marks = self.images.marks(request) if self.images else None
+        marks = self.gate.marks(request)
         choices = self._requests[submit.key] = [
             Sequence(submit, choice, (rank, arrival, choice), root, guide, marks)
             for choice, guide in itertools.zip_longest(range(request.sampling.n), guides)
@@ -95,7 +91,7 @@ class Scheduler:
         candidate = self.waiting.first()
         while budget:
             if candidate and (place == len(running) or candidate.order < running[place].order):
-                if candidate.marks and self.images and not self.images.admits(candidate):
+                if not self.gate.admits(candidate):
                     candidate = self.waiting.first()
                     continue
                 if self._admit(candidate, place):
@@ -191,8 +187,7 @@ class Scheduler:
         if start < sequence.prompt_length:
             sequence.prompt_step = batch.step
             self._prompt_computed += min(end, sequence.prompt_length) - start
-            if sequence.marks and self.images:
-                self.images.add_rows(sequence, batch)
+            self.gate.add_rows(sequence, batch)
         if end // self.tables.block_size > sequence.published:
             self.tables.publish(sequence)
 
@@ -241,8 +236,7 @@ class Scheduler:
         if sequence.finished:
             return
         sequence.finished = True
-        if sequence.marks and self.images:
-            self.images.drop(sequence)
+        self.gate.drop(sequence)
         if sequence.row < 0:
             self.waiting.discard(sequence)
         else:

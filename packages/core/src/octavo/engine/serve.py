@@ -120,8 +120,7 @@ def _apply(
         case ResetPrefixCache():
             engine.scheduler.tables.pool.forget()
             transfers.forget()
-            if engine.scheduler.images:
-                engine.scheduler.images.forget()
+            engine.scheduler.gate.forget()
         case Land(land):
             return land()
         case LoadAdapter():

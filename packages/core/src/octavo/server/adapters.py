@@ -49,4 +49,4 @@ def load(service: Service, body: LoadBody) -> None:
 
 def unload(service: Service, body: UnloadBody) -> None:
     service.check_model(body.lora_name)
-    service.frontend.unload_lora(body.lora_name)
+    service.frontend.adapters.unload(body.lora_name)

@@ -60,7 +60,7 @@ class Service:
     @property
     def model_names(self) -> list[str]:
         """The model's, then its adapters'."""
-        return [self.model_name, *(self._frontend.adapter_names if self._frontend else ())]
+        return [self.model_name, *(self._frontend.adapters.names if self._frontend else ())]
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.model_names:

@@ -57,7 +57,7 @@ def attach_images(
             error = OctavoError(ErrorCode.INTERNAL, f"an image could not be encoded: {error!r}")
         return scheduler.fail(failed.submit.key, error)
 
-    gate = scheduler.images = ImageGate(
+    gate = scheduler.gate = ImageGate(
         scheduler.tables,
         scheduler.waiting,
         begin,

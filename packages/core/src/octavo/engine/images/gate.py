@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from octavo.engine.batch import Batch, SpanImage
 from octavo.engine.blocks import BlockTables
+from octavo.engine.gate import Gate
 from octavo.engine.sequence import Sequence
 from octavo.engine.waiting import WaitingQueue
 from octavo_protocol import PromptImage, Request
@@ -28,7 +29,7 @@ class _Job(NamedTuple):
     cancelled: threading.Event
 
 
-class ImageGate:
+class ImageGate(Gate):
     """For the engine's thread alone. Features are held from their encoding until their rows have run.
 
     Those that are held and those that are merely kept stay within `capacity` bytes together,
@@ -72,7 +73,8 @@ class ImageGate:
         return {one.start: hashlib.sha256(self._numerics + one.digest).digest() for one in request.images}
 
     def admits(self, sequence: Sequence) -> bool:
-        """For the queue's first. If it cannot run yet, it leaves the queue and comes back when it can."""
+        if not sequence.marks:
+            return True
         wanted = self._wanted(sequence)
         if wanted.keys() <= self._kept.keys():
             self._hold(sequence, wanted)
@@ -97,10 +99,12 @@ class ImageGate:
                 features = self._held[sequence][_name(sequence, image)][first:last]
                 places = slots[first:last] + image.start - start
                 batch.images.append(SpanImage(span, places, features, int(first), image.grid[1]))
-        if end >= images[-1].end and sequence in self._held:
+        if sequence in self._held and end >= images[-1].end:
             self.drop(sequence)
 
     def drop(self, sequence: Sequence) -> None:
+        if not sequence.marks:
+            return
         self._held.pop(sequence, None)
         self._make_room(0)
         self._unpark(sequence)

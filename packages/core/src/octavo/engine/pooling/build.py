@@ -10,7 +10,7 @@ import torch
 
 from octavo.config import plugins
 from octavo.config.settings import EngineSettings
-from octavo.engine.build import choose_dtype, load_native
+from octavo.engine.loading import choose_dtype, load_native
 from octavo.engine.messages import EngineInfo
 from octavo.engine.pooling.attention import BothWays, Causal, in_one_layer
 from octavo.engine.pooling.engine import PoolingEngine

@@ -1,0 +1,115 @@
+"""From a folder and settings to a model on a backend."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from octavo.config.settings import EngineSettings
+from octavo.models.checkpoint import Checkpoint, RandomTensors
+from octavo.models.decoder import Decoder
+from octavo.models.loader import load_decoder
+from octavo.models.model import Model
+from octavo.models.quantized.quantizer import Quantizer
+from octavo.models.rope import longest_context
+from octavo.models.spec import DecoderSpec, Shape
+from octavo.models.weights import Modules
+from octavo_backend import Backend
+from octavo_protocol import ErrorCode, OctavoError
+
+
+def load_model(
+    folder: Path,
+    config: Any,
+    spec: DecoderSpec | None,
+    settings: EngineSettings,
+    backend: Backend,
+    on_layer: Callable[[], None],
+) -> tuple[Model, int]:
+    """The model, and the context that it was loaded for."""
+    dtype = choose_dtype(config, settings.dtype)
+    if spec is None:
+        model = _fallback(folder, config, settings, backend, dtype)
+        return model, _wanted_context(model.spec, model.spec.max_positions, settings.max_context)
+    context = _wanted_context(spec, longest_context(config, spec.max_positions), settings.max_context)
+    model = load_native(folder, config, spec, settings, backend, getattr(torch, dtype), context, on_layer)
+    return model, context
+
+
+def load_native(
+    folder: Path,
+    config: Any,
+    spec: DecoderSpec,
+    settings: EngineSettings,
+    backend: Backend,
+    dtype: torch.dtype,
+    context: int,
+    on_layer: Callable[[], None],
+) -> Decoder:
+    backend.enter_thread()
+    tensors = RandomTensors(backend.device) if settings.load_format == "random" else Checkpoint(folder)
+    quantizer = Quantizer(settings.quantize, spec)
+    _check_fit(quantizer.weight_bytes(backend, spec, dtype, tensors.quantized_bytes), backend)
+    with _progress_bar() as bar:
+        task = bar.add_task("Loading", total=len(spec.layers))
+
+        def advance() -> None:
+            bar.advance(task)
+            on_layer()
+
+        return load_decoder(
+            config, spec, Modules(tensors, backend, dtype, quantizer=quantizer), context, advance
+        )
+
+
+def _fallback(folder: Path, config: Any, settings: EngineSettings, chosen: Backend, dtype: str) -> Model:
+    # Here, because transformers' modelling code takes seconds to import.
+    from octavo.models.fallback.loader import load_fallback
+
+    if chosen.device != Backend.device and settings.device != "auto":
+        raise OctavoError(
+            ErrorCode.NOT_IMPLEMENTED,
+            f"{config.model_type} has no native family, so it runs only on the host. Use --device reference.",
+            "device",
+        )
+    # transformers' ops cannot be captured, and their threads would compete with a backend's own.
+    backend = Backend(settings.threads)
+    backend.enter_thread()
+    return load_fallback(folder, config, settings, backend, dtype)
+
+
+def _progress_bar() -> Progress:
+    return Progress(
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+
+
+def choose_dtype(config: Any, setting: str) -> Any:
+    if setting != "auto":
+        return setting
+    return {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype, "float32")
+
+
+def _wanted_context(spec: Shape, longest: int, setting: int | None) -> int:
+    if setting and setting > longest:
+        raise OctavoError.invalid(
+            f"max_context is {setting}, but this model has {longest} positions. Lower it.", "max_context"
+        )
+    return setting or spec.max_positions
+
+
+def _check_fit(weight_bytes: int, backend: Backend) -> None:
+    if weight_bytes > (free := backend.free_memory()):
+        raise OctavoError(
+            ErrorCode.RESOURCE_EXHAUSTED,
+            f"the weights need {weight_bytes:,} bytes and {free:,} are free. "
+            "Free some memory, use --quantize or a 16-bit --dtype, or choose a smaller model.",
+        )

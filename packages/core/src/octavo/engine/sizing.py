@@ -1,0 +1,53 @@
+"""How many blocks the KV cache has, and what context they hold."""
+
+import logging
+from dataclasses import replace
+
+from octavo.config.settings import EngineSettings
+from octavo.engine.messages import EngineInfo
+from octavo.engine.windows import context_that_fits, most_blocks
+from octavo.models.groups import LayerGroups
+from octavo.models.model import Model
+from octavo_backend import Backend
+from octavo_protocol import ErrorCode, OctavoError
+
+log = logging.getLogger(__name__)
+
+
+def group_layers(model: Model, context: int, settings: EngineSettings) -> LayerGroups:
+    # Inexact KV travels token by token, with all layers, and transformers' layers know nothing of groups.
+    keeps_all = settings.allow_inexact_kv or model.implementation != "native"
+    windows = (layer.attention.window or context for layer in model.spec.layers)
+    return LayerGroups.of([None if keeps_all or window >= context else window for window in windows])
+
+
+def size_cache(info: EngineInfo, groups: LayerGroups, setting: int | None, backend: Backend) -> EngineInfo:
+    """Sets `kv_blocks`, and lowers `max_context` to what they hold."""
+    size, block_bytes, chunk = info.kv_layout.block_size, info.kv_layout.block_bytes, info.max_batch_tokens
+    one_context = most_blocks(groups.windows, info.max_context, size, chunk) * block_bytes
+    blocks = _cache_bytes(setting, one_context, info.kv_groups * block_bytes, backend) // block_bytes
+    context = context_that_fits(groups.windows, blocks, size, chunk, info.max_context)
+    if context < info.max_context:
+        log.warning(
+            "The KV cache holds %d tokens, so that is the context, not %d. Raise --kv-cache-size for more.",
+            context,
+            info.max_context,
+        )
+    return replace(info, kv_blocks=blocks, max_context=context)
+
+
+def _cache_bytes(setting: int | None, one_context: int, least: int, backend: Backend) -> int:
+    if setting and setting > (free := backend.free_memory()):
+        raise OctavoError(
+            ErrorCode.RESOURCE_EXHAUSTED,
+            f"kv_cache_size is {setting:,} bytes and {free:,} are free beside the weights. Lower it.",
+            "kv_cache_size",
+        )
+    # A tiny model's blocks are so small that the default size would hold millions of them.
+    size = setting or min(backend.default_cache_bytes(one_context), max(one_context, least << 17))
+    if size < least:
+        raise OctavoError.invalid(
+            f"a KV cache of {size:,} bytes is less than one block of {least:,}. Raise --kv-cache-size.",
+            "kv_cache_size",
+        )
+    return size
