@@ -160,6 +160,11 @@ def imports_layers_backwards(import_blocks, blocks, data):
     import_blocks(blocks, data.flip(1))
 
 
+@fault("share_blocks", PagedCache, "share_blocks")
+def keeps_a_copy_of_shared_blocks(share_blocks, other):
+    share_blocks.__self__.data = other.data.clone()
+
+
 @fault("copy", PagedCache, "copy")
 def copies_out_of_order(copy, pairs):
     copy(pairs[::-1])

@@ -65,7 +65,8 @@ def test_every_method_and_option_of_the_interface_is_checked(monkeypatch):
     assert {"Backend.linear", "PagedCache.attend", "Sampler.sample"} < unchecked
     for check in CHECKS:
         check.verify(Backend(1), ["bfloat16"])
-    assert unchecked == {"PagedCache.new_storage"}  # A hook for subclasses, which no caller uses.
+    # A hook that only the base class calls, and a benchmark that takes seconds.
+    assert unchecked == {"PagedCache.new_storage", "Backend.measure_limits"}
 
 
 def test_the_command_prints_outcomes_and_speeds(capsys):

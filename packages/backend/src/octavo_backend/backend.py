@@ -83,6 +83,8 @@ class Backend:
     """Whether a row's bits are independent of the other rows, and of how a prompt was chunked."""
     caveat: ClassVar[str | None] = None
     """What its users must be told, as the end of a sentence that begins "The NAME backend"."""
+    collectives: ClassVar[str] = "gloo"
+    """torch.distributed's name for the library that joins such devices."""
     quantizations: ClassVar[tuple[Scheme, ...]] = ("int8", "int4", "fp8")
     """The schemes that `quantize` takes."""
 

@@ -75,6 +75,34 @@ def used_blocks(rig: Rig, poison: float) -> None:
     )
 
 
+def freed_blocks(rig: Rig, count: int) -> None:
+    size = rig.backend.block_size
+    paged = Paged(rig, _SMALL, 3 * size + count, window=size + 1)
+    qkv = paged.sequence(3 * size + count)
+    (whole,) = paged.attend((0, qkv, 0, len(qkv)))
+    paged.cache.assign(1, 0, paged.blocks[0][:2])
+    paged.attend((1, qkv * torch.nan, 0, 2 * size))
+    (got,) = paged.attend((0, qkv, 3 * size, len(qkv)))
+    rig.expect_same(got, whole[3 * size :], "a span whose blocks before the window went to another sequence")
+
+
+def rope_and_attend(rig: Rig, heads: Heads, turned: int) -> None:
+    def steps(rig: Rig, cuts: tuple[int, ...]) -> Tensor:
+        paged = Paged(rig, heads, cuts[-1])
+        qkv, table, results = paged.sequence(cuts[-1]), rig.constants(cuts[-1], turned, spread=0.7), []
+        for first, last in pairwise(cuts):
+            paged.plan((1, first, last))
+            positions = torch.arange(first, last, dtype=torch.int32, device=qkv.device)
+            q, k, v = paged.split(qkv[first:last].clone())
+            out = rig.backend.rope_and_attend(paged.cache, 1, (q, k, v), positions, table, paged.options)
+            results.append(out.clone())
+        return torch.cat(results)
+
+    whole = steps(rig, (0, 40))
+    rig.expect_close(whole, steps(rig.oracle(), (0, 40)), "a prompt")
+    rig.expect_same(steps(Rig(rig.backend, rig.dtype), (0, 1, 18, 39, 40)), whole, "a prompt in chunks")
+
+
 def _decode_workload(rig: Rig) -> Callable[[], Tensor]:
     paged = Paged(rig, (16, 4, 64), 512, TIMED_TOKENS)
     qkv = paged.sequence(512)
@@ -93,14 +121,16 @@ _USUAL: list[tuple[Any, ...]] = [((9, 3, 64), 70, {}), ((2, 2, 128), 300, {}), (
 _UNUSUAL: list[tuple[Any, ...]] = [
     (heads, 40, {}) for heads in ((2, 2, 6), (71, 1, 8), (2, 1, 80), (2, 1, 576))
 ]
-_WINDOWS = [(_SMALL, 300, {"window": 70}), (_SMALL, 40, {"window": 5})]
+_WINDOWS = [(_SMALL, 300, {"window": 70}), ((2, 1, 128), 40, {"window": 5})]
 
 CHECKS = [
     Check("attend", attend, _USUAL, workload=_decode_workload),
     Check("attend: unusual heads", attend, _UNUSUAL, optional=True),
     Check("attend: window", attend, _WINDOWS, optional=True),
+    Check("attend: behind the window", freed_blocks, [(1,), (5,)], optional=True),
     Check("attend: soft cap", attend, [(_SMALL, 40, {"soft_cap": 1.5, "window": 20})], optional=True),
     Check("attend: ALiBi", attend, [(_SMALL, 40, {"slopes": (0.7, 0.1, 0.01, 0.001)})], optional=True),
+    Check("rope_and_attend", rope_and_attend, [(_SMALL, 64), ((3, 1, 128), 32)]),
     Check("attend: many rows", decode_many, [(37,)]),
     Check("attend: shared blocks", shared_blocks),
     Check("attend: used blocks", used_blocks, [(torch.nan,), (torch.inf,)]),

@@ -64,6 +64,15 @@ def copy(rig: Rig, heads: Heads) -> None:
     filled.expect_row_0s_blocks(2, "copies of blocks that the same call had copied")
 
 
+def share_blocks(rig: Rig, heads: Heads) -> None:
+    filled, other = _Filled(rig, heads), Paged(rig, heads, 3 * rig.backend.block_size, blocks=1)
+    other.cache.share_blocks(filled.cache)
+    other.cache.assign(2, 0, filled.blocks[1])
+    for layer, qkv in enumerate(filled.layers):
+        other.attend((2, qkv, 0, filled.full), layer=layer)
+    filled.expect_row_0s_blocks(1, "blocks that another cache wrote")
+
+
 _HEADS = [((4, 2, 64),), ((3, 3, 80),)]
 
-CHECKS = [Check(test.__name__, test, _HEADS) for test in (export_blocks, import_blocks, copy)]
+CHECKS = [Check(test.__name__, test, _HEADS) for test in (export_blocks, import_blocks, copy, share_blocks)]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo_backend.backend import Activation, LowRank, Norm
-from octavo_backend.conformance.rig import Rig
+from octavo_backend.conformance.rig import Rig, require
 from octavo_backend.conformance.rowwise import Op, rowwise
 from octavo_backend.routing import Routing
 
@@ -21,6 +21,12 @@ def embed(rig: Rig, rows: int, vocabulary: int, width: int) -> Op:
 def linear(rig: Rig, rows: int, outputs: int, inputs: int, biased: bool) -> Op:
     weight = rig.weight(outputs, inputs, biased)
     return lambda x: rig.backend.linear(x, weight), [rig.activations(rows, inputs)]
+
+
+def logits(rig: Rig, rows: int, outputs: int, inputs: int) -> Op:
+    weight, x = rig.weight(outputs, inputs), rig.activations(rows, inputs)
+    require((dtype := rig.backend.logits(x, weight).dtype) == torch.float32, f"the logits are {dtype}")
+    return lambda x: rig.backend.logits(x, weight), [x]
 
 
 def router_linear(rig: Rig, rows: int, outputs: int, inputs: int) -> Op:
@@ -136,6 +142,7 @@ CHECKS = [
     rowwise("embed", embed, [(1, 16), (37, 21), (300, 576)], (4096, 1024)),
     rowwise("linear", linear, _LINEARS, (4096, 1024, False)),
     rowwise("linear: float32 router", router_linear, [(12, 40), (1, 64)], (64, 1024)),
+    rowwise("logits", logits, [(211, 48), (1000, 64)], (8192, 1024)),
     rowwise("linear_by_head", linear_by_head, [(3, 5, 7), (2, 80, 32)], (16, 512, 128)),
     rowwise("concat", concat, [(1, 5, 3), (3, 64, 16)], (16, 512, 64)),
     rowwise("norm", norm, _NORMS, (1024, "rms")),

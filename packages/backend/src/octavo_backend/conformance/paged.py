@@ -17,19 +17,21 @@ Span = tuple[int, Tensor, int, int]
 
 
 class Paged:
-    def __init__(self, rig: Rig, heads: Heads, context: int, rows: int = 3, **options: Any) -> None:
+    def __init__(
+        self, rig: Rig, heads: Heads, context: int, rows: int = 3, blocks: int | None = None, **options: Any
+    ) -> None:
         self.rig, self.heads, size = rig, heads, rig.backend.block_size
         self.options = AttentionOptions(2 * heads[2] ** -0.5, **options)
         dtype: Any = str(rig.stored).removeprefix("torch.")
         self.layout = KVLayout(layers=2, kv_heads=heads[1], head_size=heads[2], block_size=size, dtype=dtype)
         # Block 0 is no sequence's: a backend may send padding there.
         self.blocks: list[list[int]] = (rig.order(rows * -(-context // size)) + 1).view(rows, -1).tolist()
-        count = rows * len(self.blocks[0]) + 1
+        count = blocks or rows * len(self.blocks[0]) + 1
         self.cache = rig.backend.allocate(self.layout, count, heads=heads[0], rows=rows, context=context)
-        for row, blocks in enumerate(self.blocks):
-            self.cache.assign(row, 0, blocks[:1])
-            if blocks[1:]:
-                self.cache.assign(row, 1, blocks[1:])
+        for row, own in enumerate(self.blocks):
+            self.cache.assign(row, 0, own[:1])
+            if own[1:]:
+                self.cache.assign(row, 1, own[1:])
 
     def sequence(self, tokens: int) -> Tensor:
         return self.rig.activations(tokens, self.heads[0] + 2 * self.heads[1], self.heads[2])

@@ -72,6 +72,7 @@ class Rig:
     def replayed(self, function: Callable[..., Tensor], *buffers: Tensor) -> Callable[[int], Tensor]:
         """Runs `function` on so many rows of the buffers as the engine does: captured, if in a bucket."""
         captured: dict[int, Callable[[int], Tensor]] = {}
+        capture = self.backend.recorder()
 
         def run(rows: int) -> Tensor:
             bucket = self.backend.bucket(rows, len(buffers[0]))
@@ -79,11 +80,7 @@ class Rig:
                 return function(*(buffer[:rows] for buffer in buffers))
             require(rows <= bucket <= len(buffers[0]), f"bucket({rows}, {len(buffers[0])}) is {bucket}")
             if bucket not in captured:
-                # A capture may run the step, and some steps change their buffers.
-                saved = [buffer.clone() for buffer in buffers]
-                captured[bucket] = self.backend.capture(partial(function, *(x[:bucket] for x in buffers)))
-                for buffer, values in zip(buffers, saved, strict=True):
-                    buffer.copy_(values)
+                captured[bucket] = capture(partial(function, *(x[:bucket] for x in buffers)))
             return captured[bucket](rows)
 
         return run

@@ -11,7 +11,7 @@ from octavo_backend.conformance.check import TIMED_TOKENS, Check
 from octavo_backend.conformance.rig import Rig
 
 ROWS = 70
-SOME_ROWS = (1, 2, 5, 16, 33)
+SOME_ROWS = (1, 2, 9, 13, 16, 33)
 
 Op = tuple[Callable[..., Tensor | None], Sequence[Tensor]]
 """A function, and its arguments, which have a row for each token. It may work in place."""

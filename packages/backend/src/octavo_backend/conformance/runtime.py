@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo_backend.backend import Norm
+from octavo_backend.cache import Spans
 from octavo_backend.conformance.check import Check
 from octavo_backend.conformance.paged import Paged
 from octavo_backend.conformance.rig import Rig, expect_equal, require
@@ -23,6 +24,9 @@ def facts(rig: Rig) -> None:
         require(isinstance(value, int) and value > 0, f"{name} is {value!r}, not a positive int")
     require(isinstance(backend.kernels, str) and backend.kernels, f"kernels is {backend.kernels!r}")
     require((reason := backend.why_unavailable()) is None, f"why_unavailable() is {reason!r}")
+    require(backend.logit_rows(1 << 18) > 0, "logit_rows is not positive")
+    joined = torch.distributed.is_backend_available(backend.collectives)
+    require(joined, f"torch.distributed has no backend {backend.collectives!r}")
     cache, free = backend.default_cache_bytes(1 << 20), backend.free_memory()
     require(0 < cache <= free, f"the default cache takes {cache:,} bytes, and {free:,} are free")
 
@@ -42,26 +46,28 @@ def put_and_take(rig: Rig) -> None:
 
 
 def _one_layer(rig: Rig, paged: Paged) -> Callable[[Tensor, Tensor], Tensor]:
-    ops, embedding, qkv, out = rig.backend, rig.weight(_CONTEXT, 48), rig.weight(256, 48), rig.weight(48, 128)
-    norm, table = Norm(rig.constants(48, spread=0.3), 1e-5), rig.constants(_CONTEXT, 64, spread=0.7)
+    ops, size = rig.backend, paged.layout.head_size
+    embedding, qkv, out = rig.weight(_CONTEXT, 48), rig.weight(4 * size, 48), rig.weight(48, 2 * size)
+    norm, table = Norm(rig.constants(48, spread=0.3), 1e-5), rig.constants(_CONTEXT, size, spread=0.7)
 
     def forward(ids: Tensor, positions: Tensor) -> Tensor:
         residual = ops.embed(ids, embedding)
-        q, k, v = paged.split(ops.linear(ops.norm(residual, norm), qkv).unflatten(1, (-1, 64)))
-        ops.rope(q, positions, table)
-        ops.rope(k, positions, table)
-        x = paged.cache.attend(0, q, k, v, paged.options)
+        q, k, v = paged.split(ops.linear(ops.norm(residual, norm), qkv).unflatten(1, (-1, size)))
+        x = ops.rope_and_attend(paged.cache, 0, (q, k, v), positions, table, paged.options)
         return ops.add_norm(ops.linear(x.flatten(1), out), residual, norm)
 
     return forward
 
 
-def _steps(rig: Rig, captured: bool) -> Tensor:
+def _steps(rig: Rig, size: int, captured: bool) -> Tensor:
     """Steps of one size differ in their rows, lengths and blocks, so a replay can assume none of them."""
-    paged = Paged(rig, (2, 1, 64), _CONTEXT)
+    paged = Paged(rig, (2, 1, size), _CONTEXT)
     forward, tokens = _one_layer(rig, paged), rig.ids(3 * _CONTEXT, _CONTEXT)
     ids, positions = (torch.zeros(_MOST_TOKENS, dtype=torch.int32, device=tokens.device) for _ in range(2))
     replay = rig.replayed(forward, ids, positions)
+    if captured and rig.backend.warms_up:
+        paged.cache.plan(Spans(*np.zeros((3, 0), np.int32)))
+        replay(_MOST_TOKENS)
     lengths, results = [0, 0, 0], []
     for row in range(3):
         paged.cache.assign(row, 0, [0] * len(paged.blocks[row]))
@@ -87,12 +93,16 @@ def _steps(rig: Rig, captured: bool) -> Tensor:
     return torch.cat(results)
 
 
-def capture(rig: Rig) -> None:
-    got = _steps(rig, captured=True)
-    rig.expect_close(got, _steps(rig.oracle(), captured=False), "replayed steps")
+def capture(rig: Rig, size: int) -> None:
+    got = _steps(rig, size, captured=True)
+    rig.expect_close(got, _steps(rig.oracle(), size, captured=False), "replayed steps")
     rig.expect_same(
-        got, _steps(Rig(rig.backend, rig.dtype), captured=False), "replayed steps, against plain ones"
+        got, _steps(Rig(rig.backend, rig.dtype), size, captured=False), "replayed steps, against plain ones"
     )
 
 
-CHECKS = [Check("facts", facts), Check("put and take", put_and_take), Check("capture", capture)]
+CHECKS = [
+    Check("facts", facts),
+    Check("put and take", put_and_take),
+    Check("capture", capture, [(64,), (128,)]),
+]

@@ -38,8 +38,9 @@ class _Draws:
     def __init__(self, rig: Rig, vocabulary: int) -> None:
         rng = random.Random(vocabulary)
         self.history = rig.ids(_ROWS * _POSITIONS, min(vocabulary, 20)).view(_ROWS, _POSITIONS)
-        self.logits = rig.activations(_ROWS + 2, vocabulary, spread=2)
+        self.logits = rig.constants(_ROWS + 2, vocabulary, spread=2)
         self.sampler: Sampler = rig.backend.sampler(self.history)
+        self.sampler.warm_up(self.logits.clone())
         self.readouts = []
         for row in rig.order(_ROWS).tolist():
             self.sampler.assign(row, SamplingRule(temperature=0, logit_bias={0: 50}))  # The row's last owner.
@@ -80,7 +81,7 @@ def sample(rig: Rig, vocabulary: int) -> None:
 
 
 def no_token(rig: Rig, temperature: float) -> None:
-    logits, history = rig.activations(4, 40), rig.ids(8, 40).view(4, 2)
+    logits, history = rig.constants(4, 40), rig.ids(8, 40).view(4, 2)
     logits[0, 7], logits[1, 39] = math.nan, math.inf
     sampler = rig.backend.sampler(history)
     for row in range(4):
@@ -93,7 +94,7 @@ def no_token(rig: Rig, temperature: float) -> None:
 
 
 def _workload(rig: Rig) -> Callable[[], Tensor]:
-    logits = rig.activations(TIMED_TOKENS, 32768, spread=3)
+    logits = rig.constants(TIMED_TOKENS, 32768, spread=3)
     sampler = rig.backend.sampler(rig.ids(2 * TIMED_TOKENS, 100).view(-1, 2))
     for row in range(TIMED_TOKENS):
         sampler.assign(row, SamplingRule(seed=row, temperature=0.7, top_p=0.9))
