@@ -1,0 +1,158 @@
+"""The `npu` backend. Activations have the weights' dtype."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
+
+from octavo_backend.backend import Activation, Backend, Experts, LowRank, Norm, Weight
+from octavo_backend.npu.cache import NpuCache
+from octavo_backend.npu.graphs import MOST_GRAPH_TOKENS, Graphs
+from octavo_backend.packed import PackedAttention
+from octavo_backend.routing import Routing
+from octavo_protocol import KVLayout
+
+_MOST_ROTARY_SIZE, _MOST_ROTARY_HEADS = 894, 999
+
+
+class NpuBackend(Backend):
+    name = "npu"
+    preference = 20
+    caveat = "has never run on an NPU. To check it on yours: python -m octavo_backend.conformance npu"
+    collectives = "hccl"
+
+    block_size = 128
+    default_batch_tokens = 2048
+
+    def __init__(self, threads: int | None = None) -> None:
+        super().__init__(threads)
+        self._ops: Any = importlib.import_module("torch_npu")
+        self.device = _current_device(self._ops)
+        self._ops.npu.set_compile_mode(jit_compile=False)
+        self._graphs = Graphs(self._ops)
+        self._rotations: Any = WeakIdKeyDictionary()
+
+    @classmethod
+    def why_unavailable(cls) -> str | None:
+        if find_spec("torch_npu") is None:
+            return "torch_npu is not installed; an Ascend NPU needs CANN and the torch-npu of torch's version"
+        try:
+            found = importlib.import_module("torch_npu").npu.is_available()
+        except Exception as error:
+            return f"torch_npu failed to load ({error!r}); source CANN's set_env.sh"
+        return None if found else "torch_npu finds no NPU"
+
+    @property
+    def kernels(self) -> str:
+        npu = self._ops.npu
+        return (
+            f"{npu.get_device_name()}, torch_npu {self._ops.__version__}, CANN {npu.utils.get_cann_version()}"
+        )
+
+    def enter_thread(self) -> None:
+        super().enter_thread()
+        self._ops.npu.set_device(self.device)
+
+    def free_memory(self) -> int:
+        self._ops.npu.empty_cache()
+        return int(self._ops.npu.mem_get_info(self.device)[0])
+
+    def default_cache_bytes(self, one_context: int) -> int:
+        # The rest is for activations, graphs and the ops' workspaces.
+        free = self.free_memory()
+        return max(free * 9 // 10 - (4 << 30), free // 2)
+
+    def bucket(self, tokens: int, most: int) -> int | None:
+        return min(1 << (tokens - 1).bit_length(), most) if tokens <= MOST_GRAPH_TOKENS else None
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[int], Tensor]:
+        return self._graphs.capture(step)
+
+    def allocate(self, layout: KVLayout, blocks: int, *, heads: int, rows: int, context: int) -> NpuCache:
+        return NpuCache(self._ops, self._graphs, layout, blocks, heads, rows, context, self.device)
+
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        return functional.embedding(ids, weight.data)
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return functional.linear(x.to(weight.data.dtype), weight.data, weight.bias)
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        return self.linear(x, weight).float()
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if not _is_plain_rms(norm):
+            return super().norm(x.float(), norm).to(x.dtype)
+        out: Tensor = self._ops.npu_rms_norm(x.contiguous(), norm.weight.to(x.dtype), norm.epsilon)[0]
+        return out
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        if not _is_plain_rms(norm):
+            return super().add_norm(x, residual, norm)
+        outputs: tuple[Tensor, ...]
+        outputs = self._ops.npu_add_rms_norm(x, residual, norm.weight.to(x.dtype), norm.epsilon)
+        residual.copy_(outputs[2])
+        return outputs[0]
+
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor) -> None:
+        if table.shape[1] > _MOST_ROTARY_SIZE or x.shape[1] > _MOST_ROTARY_HEADS:
+            return super().rope(x, positions, table)
+        if table not in self._rotations:
+            # The op wants cosines and sines for both halves, and at most 1, which a scaled RoPE's are not.
+            gain = max(float(table.abs().max()), 1)
+            self._rotations[table] = gain, [(half / gain).repeat(1, 2) for half in table.chunk(2, 1)]
+        gain, halves = self._rotations[table]
+        cos, sin = (half[positions][None, :, None].to(x.dtype) for half in halves)
+        turned = x[..., : table.shape[1]]
+        result = self._ops.npu_rotary_mul(turned[None].contiguous(), cos, sin)[0]
+        turned.copy_(result if gain == 1 else result * gain)
+        return None
+
+    def gated_act(self, x: Tensor, kind: Activation) -> Tensor:
+        out: Tensor = self._ops.npu_swiglu(x, -1) if kind == "silu" else super().gated_act(x, kind)
+        return out
+
+    # The defaults of these three read values on the host, so a step that has one is never a graph.
+
+    def moe(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        routing: Routing,
+        bias: Tensor | None,
+        kind: Activation,
+    ) -> Tensor:
+        self._graphs.trial.needs_host = True
+        return super().moe(x, logits, experts, routing, bias, kind)
+
+    def add_low_rank(
+        self, x: Tensor, slots: Tensor, adapters: Sequence[Sequence[LowRank]], out: Tensor
+    ) -> None:
+        self._graphs.trial.needs_host = True
+        super().add_low_rank(x, slots, adapters, out)
+
+    def packed_attention(self, tokens: int, dtype: torch.dtype) -> PackedAttention:
+        return _PackedOnHost(self._graphs)
+
+
+class _PackedOnHost(PackedAttention):
+    def __init__(self, graphs: Graphs) -> None:
+        self._graphs = graphs
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None) -> Tensor:
+        self._graphs.trial.needs_host = True
+        return super().attend(q, k, v, scale, window)
+
+
+def _current_device(torch_npu: Any) -> torch.device:
+    return torch.device("npu", torch_npu.npu.current_device())
+
+
+def _is_plain_rms(norm: Norm) -> bool:
+    return not norm.centered and norm.bias is None and norm.weight.ndim == 1
