@@ -13,9 +13,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from octavo.models.folder import read_json, weight_files
-from octavo.models.quantized.formats import read_format, report_losses
+from octavo.models.quantized.formats import read_format
 from octavo.models.quantized.gguf.tensors import open_gguf
-from octavo.models.quantized.quantizer import Matrix
+from octavo.models.quantized.quantizer import Matrix, log_widening
 from octavo.models.quantized.stored import StoredModule
 from octavo_protocol import ErrorCode, OctavoError
 
@@ -52,10 +52,9 @@ class Checkpoint:
             self._readers |= open_gguf(file, config) if file.suffix == ".gguf" else _readers(file)
         self.quantized_bytes: int | None = None
         """The size of the files, if their matrices are quantized and can stay so."""
-        if self._format:
-            report_losses(self._format, self._readers)
-            if not self._format.why_widened:
-                self.quantized_bytes = sum(file.stat().st_size for file in files)
+        if self._format and not self._format.why_widened:
+            self.quantized_bytes = sum(file.stat().st_size for file in files)
+        self._has_widened = False
 
     def has(self, name: str) -> bool:
         module, _, part = name.rpartition(".")
@@ -66,7 +65,12 @@ class Checkpoint:
         module, _, part = name.rpartition(".")
         is_matrix = part == "weight" and len(shape) == 2
         found = self.matrix(module, shape[0], shape[1]) if is_matrix else self._checked(name, shape)
-        return found if isinstance(found, Tensor) else found.widen()
+        if isinstance(found, Tensor):
+            return found
+        if not self._has_widened:
+            self._has_widened = True
+            log_widening(f"{module} and its like are needed as floats")
+        return found.widen()
 
     def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
         if self._format:
@@ -116,10 +120,10 @@ class Checkpoint:
 class RandomTensors:
     """For benchmarks. The same in every process. Matrices are made on the device, which is far quicker."""
 
+    quantized_bytes = None
+
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self._device = device
-
-    quantized_bytes = None
 
     def has(self, name: str) -> bool:
         return False

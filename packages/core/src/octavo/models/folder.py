@@ -2,14 +2,12 @@
 
 import glob
 import json
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from octavo.models import hub
 from octavo.models.quantized.gguf import files as gguf
-from octavo_protocol import ErrorCode, OctavoError
+from octavo_protocol import OctavoError
 
 _INDEX = ".index.json"
 _WEIGHTS = (  # The first that is there counts.
@@ -19,8 +17,6 @@ _WEIGHTS = (  # The first that is there counts.
     "pytorch_model.bin",
     "model.pt",
 )
-_ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "chat_template.*", "additional_chat_templates/*.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -28,8 +24,6 @@ _SMALL_FILES = [
     *("preprocessor_config.json", "processor_config.json"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]_*/config.json"),
 ]
-
-log = logging.getLogger(__name__)
 
 
 def find_model(name: str, revision: str | None = None, *, weights: bool = True, code: bool = False) -> Path:
@@ -51,7 +45,7 @@ def find_model(name: str, revision: str | None = None, *, weights: bool = True, 
     elif source.startswith(("/", ".", "~")):
         raise OctavoError.invalid(f"{name} is not a folder. Give a model's folder, or its name on the hub.")
     elif tag:
-        return gguf.as_folder(_download_gguf(source, tag, revision))
+        return gguf.as_folder(hub.download_gguf(source, tag, revision))
     else:
         folder = _download(name, revision, [*_SMALL_FILES, "*.py"] if code else _SMALL_FILES, weights)
     if not (folder / "config.json").is_file():
@@ -67,10 +61,11 @@ def find_adapter(name: str) -> Path:
             raise OctavoError.invalid(
                 f"{name} is not a folder. Give an adapter's folder, or its name on the hub."
             )
-        folder = _download_adapter(name)
-    if not _has_adapter(folder):
+        folder = hub.download_adapter(name)
+    if not hub.has_adapter(folder):
         raise OctavoError.invalid(
-            f"{name} lacks {_ADAPTER_CONFIG} or {_ADAPTER_WEIGHTS[0]}. Give an adapter in PEFT's format."
+            f"{name} lacks {hub.ADAPTER_CONFIG} or {hub.ADAPTER_WEIGHTS[0]}. "
+            "Give an adapter in PEFT's format."
         )
     return folder
 
@@ -102,42 +97,24 @@ def _local_gguf(path: Path, tag: str) -> Path | None:
             raise OctavoError.invalid(f"{path} is a file, so there is nothing to choose. Leave :{tag} out.")
         return path
     if tag:
-        return path / gguf.choose(str(path), _gguf_files(path), tag)
-    if weight_files(path) or not (models := gguf.models_among(file.name for file in path.glob("*.gguf"))):
+        return path / gguf.choose(str(path), gguf.files_in(path), tag)
+    if not (models := gguf.models_among(file.name for file in path.glob("*.gguf"))) or weight_files(path):
         return None
     if len(models) > 1:
         raise gguf.ask_for_one(str(path), models, "holds several GGUF files")
     return path / models[0]
 
 
-def _gguf_files(folder: Path) -> list[str]:
-    found = [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")]
-    return [file.relative_to(folder).as_posix() for file in found]
-
-
-def _download_gguf(name: str, tag: str, revision: str | None) -> Path:
-    from huggingface_hub import list_repo_files, snapshot_download
-
-    if folder := _cached(name, revision, []):
-        found = gguf.matching(_gguf_files(folder), tag)
-        if len(found) == 1 and all((folder / part).exists() for part in gguf.parts(found[0])):
-            return folder / found[0]
-    with _downloading(name, revision):
-        file = gguf.choose(name, list_repo_files(name, revision=revision), tag)
-        patterns = [glob.escape(part) for part in gguf.parts(file)]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns), file)
-
-
 def _download(name: str, revision: str | None, small_files: list[str], weights: bool) -> Path:
     """A model that is whole in the local cache is used without asking the hub."""
     from huggingface_hub import list_repo_files, snapshot_download
 
-    folder = _cached(name, revision, small_files)
+    folder = hub.cached(name, revision, small_files)
     if folder and _may_lack_modules(folder):
         folder = None
     if folder and (folder / "tokenizer_config.json").exists() and (not weights or _has_weights(folder)):
         return folder
-    with _downloading(name, revision):
+    with hub.downloading(name, revision):
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=small_files))
         if weights and (folder / "config.json").exists():
             _download_weights(name, folder)
@@ -145,34 +122,6 @@ def _download(name: str, revision: str | None, small_files: list[str], weights: 
         if lacking and (models := gguf.models_among(list_repo_files(name, revision=revision))):
             raise gguf.ask_for_one(name, models, "has its weights as GGUF")
     return folder
-
-
-@contextmanager
-def _downloading(name: str, revision: str | None) -> Iterator[None]:
-    """Gives each of the hub's faults one line."""
-    from huggingface_hub import errors
-
-    log.info("Downloading %s", name)
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise OctavoError.invalid(
-            f"{name} is gated. Accept its terms at huggingface.co/{name}, then run `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise OctavoError.invalid(f"{name} has no revision {revision!r}. Check its spelling.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise OctavoError.invalid(
-            f"{name} is neither a folder nor a model on the hub. "
-            "Check its spelling; if it is private, run `hf auth login`."
-        ) from None
-    except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise OctavoError(
-            ErrorCode.UNAVAILABLE,
-            f"{name} is not in the local cache and could not be downloaded ({reason}). "
-            "Check the name, the network and HF_HUB_OFFLINE.",
-        ) from None
 
 
 def _download_weights(name: str, folder: Path) -> None:
@@ -190,34 +139,6 @@ def _download_weights(name: str, folder: Path) -> None:
             if (part / first).exists():
                 fetch(*((part / file).relative_to(folder).as_posix() for file in weight_files(part)))
                 break
-
-
-def _download_adapter(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    if (folder := _cached(name, None, [_ADAPTER_CONFIG])) and _has_adapter(folder):
-        return folder
-    with _downloading(name, None):
-        for weights in _ADAPTER_WEIGHTS:
-            folder = Path(snapshot_download(name, allow_patterns=[_ADAPTER_CONFIG, weights]))
-            if _has_adapter(folder):
-                break
-    assert folder
-    return folder
-
-
-def _has_adapter(folder: Path) -> bool:
-    return (folder / _ADAPTER_CONFIG).is_file() and any((folder / f).is_file() for f in _ADAPTER_WEIGHTS)
-
-
-def _cached(name: str, revision: str | None, small_files: list[str]) -> Path | None:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        folder = snapshot_download(name, revision=revision, allow_patterns=small_files, local_files_only=True)
-    except (OSError, errors.HFValidationError):
-        return None
-    return Path(folder)
 
 
 def _has_weights(folder: Path) -> bool:

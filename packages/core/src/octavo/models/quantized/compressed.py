@@ -27,9 +27,15 @@ class _Weights(BaseModel):
         return self
 
 
+class _Activations(BaseModel):
+    dynamic: bool | Literal["local"] = False
+
+
 class _Group(BaseModel):
     format: _Layout | Literal["dense"] | None = None
     weights: _Weights | None = None
+    input_activations: _Activations | None = None
+    output_activations: _Activations | None = None
 
 
 class _Sparsity(BaseModel):
@@ -43,6 +49,13 @@ class Compressed(Format):
     config_groups: dict[str, _Group] | None = None
     sparsity_config: _Sparsity | None = None
     transform_config: Annotated[dict[str, Any], Field(max_length=0)] | None = None
+    kv_cache_scheme: _Activations | None = None
+
+    def static_scales(self) -> list[str]:
+        groups = (self.config_groups or {}).values()
+        activations = [one for group in groups for one in (group.input_activations, group.output_activations)]
+        schemes = {"activations": activations, "the KV cache": [self.kv_cache_scheme]}
+        return [what for what, own in schemes.items() if any(one and one.dynamic is not True for one in own)]
 
     def read(self, module: StoredModule) -> Quantized | None:
         if not module.has("weight_scale"):

@@ -2,7 +2,7 @@
 
 import logging
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,6 @@ _METHODS: dict[str, type[Format]] = {
     "fp8": Fp8,
     "gguf": Gguf,
     "gptq": Gptq,
-}
-_STATIC_SCALES = {
-    "activations": {"input_scale", "activation_scale", "output_scale", "q_scale"},
-    "the KV cache": {"k_scale", "v_scale", "kv_scale"},
 }
 
 log = logging.getLogger(__name__)
@@ -64,7 +60,7 @@ def read_format(config: Mapping[str, Any]) -> Format | None:
 
 
 def check_checkpoint(folder: Path, settings: EngineSettings) -> str | None:
-    """The name of the format that the weights will be read from, if it is a quantized one."""
+    """The name of the quantized format that the weights will be read from, if any. Logs what is lost."""
     if not (stored := read_format(read_json(folder / "config.json"))):
         return None
     if settings.load_format == "random":
@@ -77,16 +73,11 @@ def check_checkpoint(folder: Path, settings: EngineSettings) -> str | None:
             "Leave quantize out.",
             "quantize",
         )
-    return stored.name
-
-
-def report_losses(stored: Format, names: Iterable[str]) -> None:
-    """Logs what is not taken as the checkpoint has it. `names` are those of its tensors."""
     if stored.why_widened:
         log_widening(stored.why_widened)
-    parts = {name.rpartition(".")[2] for name in names}
-    if unused := [what for what, own in _STATIC_SCALES.items() if own & parts]:
+    if unused := stored.static_scales():
         log.warning(
             "The checkpoint's static scales for %s are not used: what is quantized is scaled as it runs.",
             " and ".join(unused),
         )
+    return stored.name

@@ -1,6 +1,6 @@
 """FP8 with a scale for each block, as DeepSeek and Qwen publish it, or for each matrix."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import PositiveInt
@@ -14,6 +14,12 @@ class Fp8(Format):
 
     fmt: Literal["e4m3"] = "e4m3"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+    activation_scheme: Literal["dynamic", "static"] = "dynamic"
+    kv_cache_scheme: Any = None
+
+    def static_scales(self) -> list[str]:
+        static = {"activations": self.activation_scheme == "static", "the KV cache": self.kv_cache_scheme}
+        return [what for what, present in static.items() if present]
 
     def read(self, module: StoredModule) -> Quantized | None:
         # Despite the first name, both are factors.

@@ -82,6 +82,10 @@ class Format(BaseModel, ABC):
     def read(self, module: StoredModule) -> Matrix | None:
         """None if the module is stored plain. Its tensors tell, so lists of exceptions need no reading."""
 
+    def static_scales(self) -> list[str]:
+        """What the checkpoint has them for, besides weights."""
+        return []
+
 
 def unpack(words: Tensor, bits: Bits) -> Tensor:
     """Each row of int32 as int8 codes, lowest bits first, less half of their range."""

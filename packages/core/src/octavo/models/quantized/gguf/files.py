@@ -23,6 +23,11 @@ _FOLDER_VERSION = 1
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 
 
+def files_in(folder: Path) -> list[str]:
+    found = [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")]
+    return [file.relative_to(folder).as_posix() for file in found]
+
+
 def models_among(names: Iterable[str]) -> list[str]:
     """The GGUF files that are a language model, or the first part of one."""
     files = (name for name in names if name.endswith(".gguf") and "mmproj" not in Path(name).name.lower())

@@ -1,0 +1,84 @@
+"""The hub and its local cache."""
+
+import glob
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from octavo.models.quantized.gguf import files as gguf
+from octavo_protocol import ErrorCode, OctavoError
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def downloading(name: str, revision: str | None) -> Iterator[None]:
+    """Gives each of the hub's faults one line."""
+    from huggingface_hub import errors
+
+    log.info("Downloading %s", name)
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise OctavoError.invalid(
+            f"{name} is gated. Accept its terms at huggingface.co/{name}, then run `hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise OctavoError.invalid(f"{name} has no revision {revision!r}. Check its spelling.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise OctavoError.invalid(
+            f"{name} is neither a folder nor a model on the hub. "
+            "Check its spelling; if it is private, run `hf auth login`."
+        ) from None
+    except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise OctavoError(
+            ErrorCode.UNAVAILABLE,
+            f"{name} is not in the local cache and could not be downloaded ({reason}). "
+            "Check the name, the network and HF_HUB_OFFLINE.",
+        ) from None
+
+
+def cached(name: str, revision: str | None, small_files: list[str]) -> Path | None:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        folder = snapshot_download(name, revision=revision, allow_patterns=small_files, local_files_only=True)
+    except (OSError, errors.HFValidationError):
+        return None
+    return Path(folder)
+
+
+def download_gguf(name: str, tag: str, revision: str | None) -> Path:
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    if folder := cached(name, revision, []):
+        found = gguf.matching(gguf.files_in(folder), tag)
+        if len(found) == 1 and all((folder / part).exists() for part in gguf.parts(found[0])):
+            return folder / found[0]
+    with downloading(name, revision):
+        file = gguf.choose(name, list_repo_files(name, revision=revision), tag)
+        patterns = [glob.escape(part) for part in gguf.parts(file)]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns), file)
+
+
+def download_adapter(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if (folder := cached(name, None, [ADAPTER_CONFIG])) and has_adapter(folder):
+        return folder
+    with downloading(name, None):
+        for weights in ADAPTER_WEIGHTS:
+            folder = Path(snapshot_download(name, allow_patterns=[ADAPTER_CONFIG, weights]))
+            if has_adapter(folder):
+                break
+    assert folder
+    return folder
+
+
+def has_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and any((folder / f).is_file() for f in ADAPTER_WEIGHTS)
