@@ -17,6 +17,7 @@ from octavo.models.quantized.formats import read_format
 from octavo.models.quantized.gguf.tensors import open_gguf
 from octavo.models.quantized.quantizer import Matrix, log_widening
 from octavo.models.quantized.stored import StoredModule
+from octavo_backend import Scheme
 from octavo_protocol import ErrorCode, OctavoError
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -50,10 +51,10 @@ class Checkpoint:
         self._format = read_format(config)
         for file in files:
             self._readers |= open_gguf(file, config) if file.suffix == ".gguf" else _readers(file)
-        self.quantized_bytes: int | None = None
-        """The size of the files, if their matrices are quantized and can stay so."""
+        self.quantized_bytes: dict[Scheme, int] | None = None
+        """What the weights take, if they are quantized and can stay so."""
         if self._format and not self._format.why_widened:
-            self.quantized_bytes = sum(file.stat().st_size for file in files)
+            self.quantized_bytes = self._format.held_bytes(sum(file.stat().st_size for file in files))
         self._has_widened = False
 
     def has(self, name: str) -> bool:

@@ -38,7 +38,7 @@ def find_model(name: str, revision: str | None = None, *, weights: bool = True, 
             raise OctavoError.invalid(f"{source} is a path, which has no revisions. Leave revision out.")
         if file := _local_gguf(folder, tag):
             return gguf.as_folder(file)
-    elif source.endswith(".gguf"):
+    elif source.endswith(".gguf") and not tag:
         raise OctavoError.invalid(
             f"there is no file {source}. Check the path; a file on the hub is given as REPOSITORY:FILE."
         )

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, PositiveInt, model_validator
 from torch import Tensor
 
 from octavo.models.quantized.stored import Bits, Format, StoredModule, integers, unpack
-from octavo_backend import Quantized
+from octavo_backend import Quantized, Scheme
 
 _Layout = Literal["int-quantized", "float-quantized", "naive-quantized", "pack-quantized"]
 
@@ -51,6 +51,9 @@ class Compressed(Format):
     transform_config: Annotated[dict[str, Any], Field(max_length=0)] | None = None
     kv_cache_scheme: _Activations | None = None
 
+    def held_bytes(self, file_bytes: int) -> dict[Scheme, int]:
+        return {"fp8" if any(one.type == "float" for one in self._schemes()) else "int8": file_bytes}
+
     def static_scales(self) -> list[str]:
         groups = (self.config_groups or {}).values()
         activations = [one for group in groups for one in (group.input_activations, group.output_activations)]
@@ -60,7 +63,7 @@ class Compressed(Format):
     def read(self, module: StoredModule) -> Quantized | None:
         if not module.has("weight_scale"):
             return None
-        schemes = [group.weights for group in (self.config_groups or {}).values() if group.weights]
+        schemes = self._schemes()
         blocks = [one.block_structure for one in schemes if one.block_structure]
         blocks += [(1, one.group_size) for one in schemes if one.group_size and one.group_size > 0]
         scales, group = module.scales("weight_scale", blocks)
@@ -71,6 +74,9 @@ class Compressed(Format):
         if module.has("weight_zero_point") or not any(one.symmetric for one in schemes):
             zeros = _zeros(module, bits, scales.shape[1])
         return integers(codes, scales, group, bits, zeros, module.order("weight_g_idx", group))
+
+    def _schemes(self) -> list[_Weights]:
+        return [group.weights for group in (self.config_groups or {}).values() if group.weights]
 
 
 def _codes(module: StoredModule, widths: list[Bits]) -> tuple[Tensor, Bits]:

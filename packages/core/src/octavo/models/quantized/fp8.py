@@ -6,7 +6,7 @@ import torch
 from pydantic import PositiveInt
 
 from octavo.models.quantized.stored import Format, StoredModule
-from octavo_backend import Quantized
+from octavo_backend import Quantized, Scheme
 
 
 class Fp8(Format):
@@ -16,6 +16,9 @@ class Fp8(Format):
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     kv_cache_scheme: Any = None
+
+    def held_bytes(self, file_bytes: int) -> dict[Scheme, int]:
+        return {"fp8": file_bytes}
 
     def static_scales(self) -> list[str]:
         static = {"activations": self.activation_scheme == "static", "the KV cache": self.kv_cache_scheme}

@@ -1,7 +1,7 @@
 """The `quantize` setting: which matrices it narrows, and how far."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -61,14 +61,14 @@ class Quantizer:
             self._say(reason)
 
     def weight_bytes(
-        self, backend: Backend, spec: DecoderSpec, dtype: torch.dtype, stored: int | None
+        self, backend: Backend, spec: DecoderSpec, dtype: torch.dtype, stored: Mapping[Scheme, int] | None
     ) -> int:
         """About what the weights will take. `stored` is the size of a checkpoint that is quantized."""
         wide = spec.parameters * dtype.itemsize
-        if not (self.scheme or stored) or _widens(backend, self.scheme or "int8"):
+        if stored and not any(_widens(backend, scheme) for scheme in stored):
+            return min(wide, sum(stored.values()))
+        if not self.scheme or _widens(backend, self.scheme):
             return wide
-        if not self.scheme:
-            return min(wide, stored or wide)
         head = spec.vocab_size * spec.hidden_size
         embedding = 0 if spec.tied_embeddings else head
         layers = spec.parameters - head - embedding

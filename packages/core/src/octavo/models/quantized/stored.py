@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from octavo.models.quantized.quantizer import Matrix
-from octavo_backend import Quantized
+from octavo_backend import Quantized, Scheme
 from octavo_protocol import OctavoError
 
 Bits = Literal[4, 8]
@@ -81,6 +81,10 @@ class Format(BaseModel, ABC):
     @abstractmethod
     def read(self, module: StoredModule) -> Matrix | None:
         """None if the module is stored plain. Its tensors tell, so lists of exceptions need no reading."""
+
+    def held_bytes(self, file_bytes: int) -> dict[Scheme, int]:
+        """About what the weights take if they are not widened, by the scheme whose kernels they need."""
+        return {"int8": file_bytes}
 
     def static_scales(self) -> list[str]:
         """What the checkpoint has them for, besides weights."""

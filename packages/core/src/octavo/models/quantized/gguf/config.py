@@ -1,5 +1,6 @@
 """From a GGUF file's metadata to what config.json would hold."""
 
+import math
 from array import array
 from collections import Counter
 from collections.abc import Callable
@@ -69,7 +70,12 @@ def _precision(header: Header) -> Config:
     types = Counter(tensor.type.name for tensor in header.tensors.values() if len(tensor.shape) > 1)
     if types.keys() <= _DTYPES.keys():
         return {"dtype": _DTYPES[max(types, key=types.__getitem__, default="F32")]}
-    return {"dtype": "bfloat16", "quantization_config": {"quant_method": "gguf"}}
+    # Codes of 5 and 6 bits take a byte each.
+    unpacked = sum(
+        math.prod(tensor.shape) * 9 // 8 if tensor.type.name.startswith(("Q5", "Q6")) else tensor.size
+        for tensor in header.tensors.values()
+    )
+    return {"dtype": "bfloat16", "quantization_config": {"quant_method": "gguf", "unpacked_bytes": unpacked}}
 
 
 def _rope(keys: _Keys, config: Config) -> Config:

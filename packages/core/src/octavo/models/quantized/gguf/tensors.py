@@ -14,6 +14,7 @@ from octavo.models.quantized.gguf.config import ROPE_TENSORS
 from octavo.models.quantized.gguf.header import TensorInfo, damaged, read_header
 from octavo.models.quantized.quantizer import Matrix
 from octavo.models.quantized.stored import Format, StoredModule
+from octavo_backend import Scheme
 
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER = {
@@ -53,6 +54,11 @@ _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
 
 class Gguf(Format):
     name: ClassVar[str] = "GGUF"
+
+    unpacked_bytes: int = 0
+
+    def held_bytes(self, file_bytes: int) -> dict[Scheme, int]:
+        return {"int8": max(file_bytes, self.unpacked_bytes)}
 
     def read(self, module: StoredModule) -> None:
         """A file's tensors come quantized as they are: they have no companions."""
