@@ -1,6 +1,7 @@
 """Loads new weights for a model that is running, beside the old ones."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -37,7 +38,8 @@ def reload_decoder(old: Decoder, source: Path | Mapping[str, Tensor], settings: 
             f"the new weights need {needed:,} bytes beside the old ones, and {free:,} are free. "
             "Start with a smaller kv_cache_size.",
         )
-    return assemble_decoder(old.spec, Modules(tensors, backend, old.dtype, quantizer=quantizer), old.ropes)
+    new = assemble_decoder(old.spec, Modules(tensors, backend, old.dtype, quantizer=quantizer), old.ropes)
+    return replace(new, taps=old.taps)
 
 
 class _GivenTensors:

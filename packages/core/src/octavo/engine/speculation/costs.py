@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
-from statistics import median
+from statistics import median, median_low
 
 _MOST_ROUTINE_BACKLOG = 8
 """Tokens for each sequence. A proposer reads so few in its first round at no extra cost."""
@@ -26,14 +26,14 @@ class Costs:
         """The proposer's, for each token of the longest draft."""
         self._steps: deque[float] = deque(maxlen=5)
         self._changes: deque[tuple[float, int, int]] = deque(maxlen=48)  # In seconds, guesses and tolls.
-        self._rounds: deque[float] = deque(maxlen=7)
+        self._rounds: deque[float] = deque([0.0], maxlen=7)  # The first that is measured includes recording.
         self._readings: deque[float] = deque(maxlen=5)
         self._last = (0, 0, 0.0)
 
     @property
     def reading(self) -> float:
-        """The proposer's, for each token of backlog."""
-        return median(self._readings) if self._readings else self.guess / 2
+        """The proposer's, for each token of backlog. It is smaller than the model, which bounds that."""
+        return min(median_low(self._readings or [self.guess / 2]), self.guess)
 
     def add_step(self, load: int, guesses: int, seconds: float) -> None:
         """`seconds` are without the proposer's."""
@@ -54,7 +54,7 @@ class Costs:
             self._readings.append(max(seconds - rounds * self.round, 0) / backlog)
         else:
             self._rounds.append(seconds / rounds)
-            self.round = median(self._rounds)
+            self.round = median_low(self._rounds)
 
     def interrupt(self) -> None:
         """The next step is no neighbour of the last."""
