@@ -172,11 +172,7 @@ class RandomDrafts:
             drafts.append([t if self.rng.random() < 0.8 else self.rng.randrange(VOCABULARY) for t in guesses])
         return drafts
 
-    def watch(self, batch, runner):
-        pass
-
-    def step_ended(self, load, drafts=()):
-        pass
+    watch = step_ended = prompts_began = prompts_ended = staticmethod(lambda *_: None)
 
 
 def new_engine(

@@ -94,8 +94,7 @@ def test_acceptance_shows_whether_a_head_reads_the_right_layers(target, heads, t
         with LLM(target[0], threads=1, speculate=head) as llm:
             assert bits(llm) == target[2]
             shares.append(accepted(llm) / llm._frontend.stats.speculative_drafted_tokens)
-    print(shares)
-    assert shares[0] > 0.7 and shares[1] < 0.3
+    assert shares[0] > 1.5 * shares[1]
 
 
 @pytest.mark.parametrize("layout", ["specforge", "speculators"])

@@ -12,6 +12,7 @@ import torch
 
 from octavo import LLM, OctavoError, SamplingParams, StructuredOutputs
 from octavo.models.folder import find_model
+from octavo.server.metrics import ServerMetrics
 from octavo_backend.cpu import CpuBackend
 from octavo_protocol import HandOver
 
@@ -89,6 +90,15 @@ def test_among_others_and_then_from_the_cache(start, llama, depth):
         assert_some_were_right(llm)
         assert bits(llm.generate(PROMPTS, PARAMS)) == llama[3]
         assert llm._frontend.stats.prompt_tokens_cached > 500
+
+
+def test_metrics_count_guesses(llama):
+    with LLM(llama[0], threads=1, speculate=str(llama[0])) as llm:
+        llm.generate([STEM], SamplingParams(max_tokens=20, ignore_eos=True))
+        (metrics := ServerMetrics()).watch(llm._frontend)
+        value = metrics.registry.get_sample_value
+        assert value("octavo_speculative_drafted_tokens_total") > 10
+        assert value("octavo_speculative_accepted_tokens_total") + value("octavo_steps_total") == 20
 
 
 def test_preempted_into_a_tier(start, llama, depth):

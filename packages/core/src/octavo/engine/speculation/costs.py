@@ -1,77 +1,105 @@
-"""What a draft adds to a step, in seconds, measured on the steps that the engine runs anyway."""
+"""What a draft adds to a step, measured on the steps that the engine runs anyway."""
 
+import random
 from collections import deque
-from collections.abc import Iterable
 from statistics import median, median_low
+from typing import NamedTuple
 
 _MOST_ROUTINE_BACKLOG = 8
 """Tokens for each sequence. A proposer reads so few in its first round at no extra cost."""
+_NOISE = 0.1
+"""By about this share, neighbouring steps differ for no reason."""
+
+
+class Prices(NamedTuple):
+    """In seconds."""
+
+    step: float
+    """Without drafts."""
+    toll: float
+    """For having any: such a step cannot overlap its neighbours."""
+    guess: float
+    """For each drafted token that the model runs."""
+    likely_guess: float
+    """The same, as it is believed rather than drawn."""
+    round: float
+    """The proposer's, for each token of the longest draft."""
+    reading: float
+    """The proposer's, for each token of backlog."""
+
+
+class _Belief:
+    """A Kalman filter for two slowly changing numbers, of which only weighted sums are seen."""
+
+    _STEPS = 10_000  # In about so many, the variances grow back to what they were at first.
+
+    def __init__(self, means: tuple[float, float], variances: tuple[float, float]) -> None:
+        self.means = means
+        self._variances = self._most = variances
+        self._covariance = 0.0
+
+    def age(self) -> None:
+        (va, vb), (most_a, most_b) = self._variances, self._most
+        self._variances = va + (most_a - va) / self._STEPS, vb + (most_b - vb) / self._STEPS
+
+    def see(self, a: float, b: float, total: float) -> None:
+        """That a times the first and b times the second make about `total`."""
+        (first, second), (va, vb), both = self.means, self._variances, self._covariance
+        pull_a, pull_b = va * a + both * b, both * a + vb * b
+        variance = pull_a * a + pull_b * b + _NOISE**2
+        surprise = total - a * first - b * second
+        variance *= max(abs(surprise) / variance**0.5, 1)  # A step that is far off may have been held up.
+        self.means = first + pull_a * surprise / variance, second + pull_b * surprise / variance
+        self._variances = va - pull_a**2 / variance, vb - pull_b**2 / variance
+        self._covariance = both - pull_a * pull_b / variance
+
+    def sample(self, rng: random.Random) -> tuple[float, float]:
+        (first, second), (va, vb), both = self.means, self._variances, self._covariance
+        off = rng.gauss(0, va**0.5)
+        return first + off, rng.gauss(second + off * both / va, max(vb - both**2 / va, 0) ** 0.5)
 
 
 class Costs:
     """Of decode steps of about one load, which is their number of tokens without drafts.
 
-    A device's speed drifts, and any one step may be held up. So a guess's cost comes from the differences
-    between neighbouring steps, and every figure is a median.
+    A step takes `step * (1 + toll + share * guesses / load)`. A device's speed drifts, so the toll and the
+    share are learned from the differences between neighbouring steps.
     """
 
-    def __init__(self) -> None:
-        self.step = 0.0
-        """Without drafts. 0 until one has been measured."""
-        self.guess = 0.0
-        """For each drafted token that the model runs."""
-        self.toll = 0.0
-        """For having any: such a step cannot overlap its neighbours."""
-        self.round = 0.0
-        """The proposer's, for each token of the longest draft."""
+    def __init__(self, step: float, share: float) -> None:
+        """From the first such step, and a first estimate."""
+        self.step = step
+        self.most_guesses = 0
+        """That a step has had."""
+        self._belief = _Belief((0.05, share), (0.15**2, (0.02 + share / 3) ** 2))
+        self._rng = random.Random(0)
         self._steps: deque[float] = deque(maxlen=5)
-        self._changes: deque[tuple[float, int, int]] = deque(maxlen=48)  # In seconds, guesses and tolls.
         self._rounds: deque[float] = deque([0.0], maxlen=7)  # The first that is measured includes recording.
         self._readings: deque[float] = deque(maxlen=5)
-        self._last = (0, 0, 0.0)
+        self._last = (0, 0.0)
 
-    @property
-    def reading(self) -> float:
-        """The proposer's, for each token of backlog. It is smaller than the model, which bounds that."""
-        return min(median_low(self._readings or [self.guess / 2]), self.guess)
+    def prices(self, load: int) -> Prices:
+        """Drawn from the belief, so that drafts are tried, or left out, as often as that is in doubt."""
+        toll, share = self._belief.sample(self._rng)
+        guess, likely = (self.step / load * min(max(one, 0.01), 1) for one in (share, self._belief.means[1]))
+        # A proposer is smaller than the model.
+        reading = min(median_low(self._readings or [0]), self.step / load)
+        return Prices(self.step, self.step * max(toll, 0), guess, likely, median_low(self._rounds), reading)
 
-    def add_step(self, load: int, guesses: int, seconds: float) -> None:
-        """`seconds` are without the proposer's."""
-        last_load, last_guesses, last_seconds = self._last
-        self._last = load, guesses, seconds
-        plain = seconds - bool(guesses) * self.toll - guesses * self.guess
-        self._steps.append(max(plain, seconds * load / (load + guesses + bool(guesses))))
+    def add_step(self, load: int, guesses: int, seconds: float, follows_last: bool) -> None:
+        """`seconds` are without the planning and the proposer's."""
+        (last_guesses, last_seconds), self._last = self._last, (guesses, seconds)
+        self._belief.age()
+        if follows_last and guesses != last_guesses:
+            change = (seconds - last_seconds) / self.step
+            self._belief.see(bool(guesses) - bool(last_guesses), (guesses - last_guesses) / load, change)
+        toll, share = self._belief.means
+        self._steps.append(seconds / max(1 + toll * bool(guesses) + share * guesses / load, 1))
         self.step = median(self._steps)
-        if load == last_load and guesses != last_guesses:
-            tolls = bool(guesses) - bool(last_guesses)
-            self._changes.append((seconds - last_seconds, guesses - last_guesses, tolls))
-            self._fit(load)
-        elif not self._changes:
-            self._fit(load)
+        self.most_guesses = max(self.most_guesses, guesses)
 
     def add_proposal(self, sequences: int, rounds: int, backlog: int, seconds: float) -> None:
         if backlog > _MOST_ROUTINE_BACKLOG * sequences:
-            self._readings.append(max(seconds - rounds * self.round, 0) / backlog)
+            self._readings.append(max(seconds - rounds * median_low(self._rounds), 0) / backlog)
         else:
             self._rounds.append(seconds / rounds)
-            self.round = median_low(self._rounds)
-
-    def interrupt(self) -> None:
-        """The next step is no neighbour of the last."""
-        self._last = (0, 0, 0.0)
-
-    def _fit(self, load: int) -> None:
-        # A guess costs no more than an average token. It starts at far less, so that some are tried.
-        token = self.step / load
-        slopes = [((time - tolls * self.toll) / more, abs(more)) for time, more, tolls in self._changes]
-        self.guess = min(max(_weighted_median([(token / 8, 3), *slopes]), token / 100), token)
-        rests = [(time - more * self.guess) * tolls for time, more, tolls in self._changes if tolls]
-        self.toll = min(max(median([0, 0, 0, *rests]), 0), self.step)
-
-
-def _weighted_median(pairs: Iterable[tuple[float, int]]) -> float:
-    ranked = sorted(pairs, reverse=True)
-    half = sum(weight for _, weight in ranked) / 2
-    while half > ranked[-1][1]:
-        half -= ranked.pop()[1]
-    return ranked[-1][0]

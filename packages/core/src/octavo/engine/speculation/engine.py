@@ -20,6 +20,8 @@ class SpeculativeEngine(Engine):
         self._pacer = pacer
 
     def _start(self, batch: Batch) -> list[Update]:
+        if not self._pending and not _load(batch):
+            self._pacer.prompts_began()
         updates, lengths = [], self._plan(batch)
         if lengths and self._pending:
             # A draft follows the token that is in flight. Steps without one go on overlapping.
@@ -42,7 +44,10 @@ class SpeculativeEngine(Engine):
         while len(self._pending) > keep:
             batch, _ = self.scheduler.in_flight[0]
             updates += super()._settle(len(self._pending) - 1)
-            self._pacer.step_ended(_load(batch))
+            if load := _load(batch):
+                self._pacer.step_ended(load)
+            else:
+                self._pacer.prompts_ended(sum(batch.counts))
         return updates
 
     def _plan(self, batch: Batch) -> Mapping[Sequence, int]:

@@ -8,17 +8,17 @@ from pathlib import Path
 import torch
 
 from octavo.config.settings import EngineSettings
+from octavo.engine.loading import load_native
 from octavo.engine.messages import EngineInfo
 from octavo.engine.speculation.draft_model import DraftModel, Network
 from octavo.engine.speculation.eagle import Eagle
 from octavo.engine.speculation.eagle_checkpoint import is_head, load_head, stored_tensors
 from octavo.engine.speculation.ngram import Ngrams
 from octavo.engine.speculation.proposer import Proposer
-from octavo.models.checkpoint import Checkpoint, RandomTensors
+from octavo.models.checkpoint import Checkpoint
 from octavo.models.config import read_config
 from octavo.models.decoder import Decoder
 from octavo.models.folder import find_model, read_json
-from octavo.models.loader import load_decoder
 from octavo.models.model import Model
 from octavo.models.quantized.quantizer import Quantizer
 from octavo.models.weights import Modules
@@ -67,16 +67,7 @@ def _draft_model(
             ErrorCode.NOT_IMPLEMENTED, f"{config.model_type} has no native family. Use a draft that has one."
         )
     backend, context = model.backend, min(info.max_context, spec.max_positions)
-    tensors = RandomTensors(backend.device) if settings.load_format == "random" else Checkpoint(source)
-    quantizer = Quantizer(settings.quantize, spec)
-    size = quantizer.weight_bytes(backend, spec, model.dtype, tensors.quantized_bytes)
-    if size > (free := backend.free_memory()):
-        raise OctavoError(
-            ErrorCode.RESOURCE_EXHAUSTED,
-            f"its weights need {size:,} bytes and {free:,} are free beside the model's. Use a smaller draft.",
-        )
-    modules = Modules(tensors, backend, model.dtype, quantizer=quantizer)
-    draft = load_decoder(config, spec, modules, context, on_layer)
+    draft = load_native(source, config, spec, settings, backend, model.dtype, context, on_layer)
     # Models of one family may pad one vocabulary to different sizes.
     shared = torch.arange(min(spec.vocab_size, info.vocab_size), device=backend.device)
     ids = None if spec.vocab_size == info.vocab_size else shared

@@ -19,7 +19,8 @@ class Ngrams(Proposer):
 
     def outlook(self, sequence: Sequence) -> Outlook:
         matched, _ = _longest_match(self._text(sequence))
-        return Outlook(LONGEST_DRAFT if matched else 0, evidence=matched)
+        # A short match is often chance. If it is not, it soon grows.
+        return Outlook(min(2 * matched, LONGEST_DRAFT), evidence=matched)
 
     def propose(self, lengths: Mapping[Sequence, int], runner: Runner) -> list[list[int]]:
         drafts = []
