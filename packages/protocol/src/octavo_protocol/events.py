@@ -39,7 +39,7 @@ class Start:
     prompt_tokens: int
     cached_tokens: int = 0
     prompt_logprobs: tuple[float | None, ...] | None = None
-    """One a prompt token, if asked for. The first is None, as nothing predicts it."""
+    """One a prompt token, if asked for. None for the first, and before `prompt_logprobs_start`."""
     prompt_top_logprobs: tuple[TopLogprobs | None, ...] | None = None
 
 

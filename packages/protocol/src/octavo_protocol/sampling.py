@@ -60,6 +60,8 @@ class SamplingParams:
     """How many of the likeliest tokens to report at each position. The drawn token's logprob always is."""
     prompt_logprobs: TopCount | None = None
     """Like `logprobs`, for the prompt, which is scored only if this is set."""
+    prompt_logprobs_start: Count = 0
+    """The first prompt token to score. Those before it are not, so they can come from the prefix cache."""
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
@@ -74,6 +76,8 @@ class SamplingParams:
         return {} if value is None else value
 
     def __post_init__(self) -> None:
+        if self.prompt_logprobs_start and self.prompt_logprobs is None:
+            raise ValueError("prompt_logprobs_start is set, but the prompt is not scored. Leave it out.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Lower it."

@@ -76,15 +76,15 @@ class Answer:
 
     def _started(self, opening: Opening) -> Start:
         scored = self._params.prompt_logprobs is not None
+        scores = opening.prompt_scores
+        unscored = (None,) * (len(self._request.prompt_token_ids) - len(scores)) if scored else ()
         return Start(
             request_id=self._request.request_id,
             trace_id=self._request.trace_id,
             prompt_tokens=len(self._request.prompt_token_ids),
             cached_tokens=opening.cached_tokens,
-            prompt_logprobs=(None, *(score.logprob for score in opening.prompt_scores)) if scored else None,
-            prompt_top_logprobs=(None, *(score.top or {} for score in opening.prompt_scores))
-            if scored
-            else None,
+            prompt_logprobs=(*unscored, *(score.logprob for score in scores)) if scored else None,
+            prompt_top_logprobs=(*unscored, *(score.top or {} for score in scores)) if scored else None,
         )
 
     def _delta(self, index: int, final: bool) -> Delta | None:

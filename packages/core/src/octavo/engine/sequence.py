@@ -70,7 +70,8 @@ class Sequence:
         self.limit = self.length + (params.max_tokens or 0)
         self.last_needed = max(self.limit - 1, self.length)
         scores_prompt = params.prompt_logprobs is not None and self.choice == 0
-        self.unread = 0 if scores_prompt else self.length - 1
+        first_scored = min(max(params.prompt_logprobs_start, 1), self.length)
+        self.unread = (first_scored if scores_prompt else self.length) - 1
         self.scored = self.unread + 1
 
     def __lt__(self, other: "Sequence") -> bool:

@@ -31,6 +31,7 @@ class CompletionsBody(ChoicesBody):
     max_tokens: NonNegativeInt | None = None
     echo: bool = False
     logprobs: TopCount | None = None
+    prompt_logprobs_start: NonNegativeInt = 0
     add_special_tokens: bool = True
 
     def prompts(self) -> Sequence[Prompt]:
@@ -50,6 +51,7 @@ class CompletionsReply(ChoicesReply):
             stop=body.stop or None,
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,
+            prompt_logprobs_start=body.prompt_logprobs_start,
         )
         self._prompts = prompts = body.prompts()
         if not body.add_special_tokens:
