@@ -5,6 +5,7 @@ from octavo_protocol.siblings import check_siblings
 check_siblings("octavo-core")  # Before an import can fail less clearly.
 
 from octavo.api.async_llm import AsyncLLM
+from octavo.api.beams import Beam
 from octavo.api.completion import Choice, Completion, ToolCall
 from octavo.api.llm import LLM
 from octavo.api.pooling import Classification
@@ -13,6 +14,7 @@ from octavo_protocol import Delta, ErrorCode, Metrics, OctavoError, SamplingPara
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "Beam",
     "Choice",
     "Classification",
     "Completion",

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from octavo.api.base import BaseLLM, Params, gather_all, raise_if_failed
+from octavo.api.beams import Beam, BeamSearch
 from octavo.api.chat import prepare_chat
 from octavo.api.completion import Completion, split_turns
 from octavo.api.frontend import Messages, Prompt, Weights
@@ -129,6 +130,25 @@ class AsyncLLM(BaseLLM):
         self, inputs: Inputs, *, truncate_prompt_tokens: int | None = None, priority: int = 0
     ) -> list[Classification]:
         return await self._pool(partial(self._pooling.classify, inputs, truncate_prompt_tokens), priority)
+
+    async def beam_search(
+        self,
+        prompt: Prompt,
+        *,
+        beam_width: int = 4,
+        max_tokens: int = 16,
+        length_penalty: float = 1.0,
+        lora: str | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> list[Beam]:
+        fields = {"lora": lora, "priority": priority, "cache_salt": cache_salt}
+        search = await asyncio.to_thread(
+            BeamSearch, self._frontend, prompt, beam_width, max_tokens, length_penalty, **fields
+        )
+        while requests := search.requests():
+            search.advance(await self._complete(requests))
+        return search.best()
 
     async def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         await asyncio.to_thread(self._frontend.load_lora, name, os.fspath(path))

@@ -118,6 +118,10 @@ class Frontend:
         return self._ledger.failure
 
     @property
+    def eos_tokens(self) -> frozenset[int]:
+        return self._admission.eos_tokens
+
+    @property
     def has_tokenizer(self) -> bool:
         return self._tokenizer is not None
 

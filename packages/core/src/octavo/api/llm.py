@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Self
 
 from octavo.api.base import BaseLLM, Params, gather_all, raise_if_failed
+from octavo.api.beams import Beam, BeamSearch
 from octavo.api.chat import prepare_chat
 from octavo.api.completion import Completion, split_turns
 from octavo.api.frontend import Messages, Prompt, Weights
@@ -118,6 +119,24 @@ class LLM(BaseLLM):
     ) -> list[Classification]:
         """For each text, tuple of two texts, list of token ids or conversation."""
         return self._pool(self._pooling.classify(inputs, truncate_prompt_tokens), priority)
+
+    def beam_search(
+        self,
+        prompt: Prompt,
+        *,
+        beam_width: int = 4,
+        max_tokens: int = 16,
+        length_penalty: float = 1.0,
+        lora: str | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> list[Beam]:
+        """The `beam_width` best continuations that the search finds, best first."""
+        fields = {"lora": lora, "priority": priority, "cache_salt": cache_salt}
+        search = BeamSearch(self._frontend, prompt, beam_width, max_tokens, length_penalty, **fields)
+        while requests := search.requests():
+            search.advance(self._complete(requests))
+        return search.best()
 
     def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         """Loads a PEFT folder or hub name, which requests then choose with `lora=name`."""
