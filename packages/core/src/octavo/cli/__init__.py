@@ -5,7 +5,10 @@ import sys
 
 import typer
 
+from octavo.cli.bench import bench
 from octavo.cli.chat import chat
+from octavo.cli.demo import demo
+from octavo.cli.evaluate import evaluate
 from octavo.cli.info import info
 from octavo.cli.route import route
 from octavo.cli.run import run
@@ -20,8 +23,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (chat, run, serve, route, info):
+for command in (chat, run, serve, route, info, demo):
     app.command()(command)
+app.command("eval")(evaluate)
+app.add_typer(bench, name="bench")
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ def load_settings(
     kind: type[Settings], given: Mapping[str, Any], file: str | os.PathLike[str] | None = None
 ) -> Settings:
     """A value of None in `given` means that it was not given."""
-    from_file = _read_file(Path(file)) if file else {}
+    from_file = read_file(Path(file)) if file else {}
     _check_names(kind, from_file, f" in {file}")
     _check_names(kind, given, "")
     chosen = {name: value for name, value in given.items() if value is not None}
@@ -61,7 +61,7 @@ def _read_variables(kind: type[BaseModel]) -> dict[str, str]:
     return values
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)

@@ -1,0 +1,1 @@
+"""Measuring speed and accuracy: `octavo bench`, `octavo demo` and `octavo eval`."""
