@@ -1,18 +1,43 @@
-"""`nox` runs what CI runs. `nox -l` lists the rest."""
+"""`nox` runs what CI runs on every change, three sessions at a time. `nox -l` lists the rest."""
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "tests", "neon"]
+sys.path.append(str(Path(__file__).parent / ".ci"))
 
-PACKAGES = ["protocol", "kv-cache", "comm", "backend", "core"]
+import packages
+from packages import DIST, PACKAGES, ROOT
+
+nox.needs_version = ">=2026.10.20"
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.allow_parallel = True
+nox.options.parallel = 3  # One more than two cores, because the integration tests often wait.
+nox.options.sessions = ["suite", "lint", "alone", "neon", "npu", "api"]
+
+for setting, for_uv in {"FIND_LINKS": "FIND_LINKS", "INDEX_URL": "DEFAULT_INDEX"}.items():
+    if value := os.environ.get(f"PIP_{setting}"):
+        os.environ.setdefault(f"UV_{for_uv}", ",".join(value.split()))
+
+PYTEST = ["pytest", "pytest-asyncio", "hypothesis"]
 TEST_TOOLS = [
-    *("pytest", "pytest-asyncio", "hypothesis", "httpx", "jsonschema", "rfc3339-validator"),
+    *PYTEST,
+    *("httpx", "jsonschema", "rfc3339-validator", "pip", "hatchling", "griffe"),
     *("openai", "anthropic", "langchain-openai", "langchain-anthropic"),
+    *("peft", "sentence-transformers", "gguf", "compressed-tensors", "sentencepiece"),
 ]
+CLIENTS = "tests-integration/server/tools"
+SUITES = {  # The longest first. The two that ignore folders take whatever is added later.
+    "server": f"tests-integration/server --ignore {CLIENTS}",
+    "core": "packages/core --ignore packages/core/tests/models",
+    "integration": "tests-integration --ignore tests-integration/server --ignore tests-integration/split",
+    "split": "tests-integration/split",
+    "models": "packages/core/tests/models",
+}
+SHARED_PYTHON = ROOT / ".nox/install/bin/python"
 
 
 def install_torch(session):
@@ -21,18 +46,58 @@ def install_torch(session):
         session.install(*torch.split())
 
 
-def install_octavo(session, *tools):
-    """Real wheels, not editable ones, so that the tests see what users get."""
-    install_torch(session)
-    paths = [f"./packages/{name}" for name in PACKAGES]
-    session.install(*paths[:-1], f"{paths[-1]}[otel]", *TEST_TOOLS, *tools)
+def pytest(session, *arguments, python="python"):
+    session.run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, external=True)
 
 
-def outside_requirements():
+def check_install(session, name):
+    with session.chdir(session.create_tmp()):
+        session.run("python", ROOT / ".ci/check_install.py", name)
+
+
+@nox.session
+def wheels(session):
+    """Each package's sdist, and a wheel from that sdist, in .nox/dist. The other sessions install these."""
+    session.install("build", "hatchling")
     for name in PACKAGES:
-        project = nox.project.load_toml(f"packages/{name}/pyproject.toml")["project"]
-        for group in (project["dependencies"], *project.get("optional-dependencies", {}).values()):
-            yield from (requirement for requirement in group if not requirement.startswith("octavo-"))
+        packages.build(session, name)
+    session.run("python", ".ci/check_wheel.py", packages.wheel("backend"))
+
+
+@nox.session(requires=["wheels"])
+def install(session):
+    """The core with only its declared dependencies must answer. Then this becomes the suites' environment."""
+    install_torch(session)
+    session.install(*packages.wheels("core"))
+    check_install(session, "core")
+    session.install(*packages.wheels("core", extras=True), *TEST_TOOLS)
+
+
+@nox.session(venv_backend="none", requires=["install"])
+@nox.parametrize("arguments", list(SUITES.values()), ids=list(SUITES))
+def suite(session, arguments):
+    """A part of the core's tests, or of the integration tests."""
+    pytest(session, *arguments.split(), "--durations", "5", python=SHARED_PYTHON)
+
+
+@nox.session(venv_backend="none", requires=["install"])
+def tests(session):
+    """One pytest run on the arguments after --, or else every package's tests and the integration tests."""
+    every = [*([f"packages/{name}"] for name in PACKAGES), ["tests-integration", "--ignore", CLIENTS]]
+    for arguments in [session.posargs] if session.posargs else every:
+        pytest(session, *arguments, python=SHARED_PYTHON)
+
+
+@nox.session(requires=["wheels"])
+@nox.parametrize("name", PACKAGES[-2::-1], ids=PACKAGES[-2::-1])
+def alone(session, name):
+    """A package's README and tests, with nothing but its declared dependencies."""
+    if name == "backend":
+        install_torch(session)
+    session.install(*packages.wheels(name))
+    check_install(session, name)
+    session.install(*PYTEST)
+    pytest(session, f"packages/{name}")
 
 
 @nox.session
@@ -40,25 +105,14 @@ def lint(session):
     """ruff, clang-format, mypy and import-linter."""
     install_torch(session)
     tools = ["ruff", "clang-format", "mypy", "import-linter", "types-PyYAML", "types-grpcio", "types-psutil"]
-    session.install(*outside_requirements(), *tools)
+    session.install(*(line for name in PACKAGES for line in packages.outside_requirements(name)), *tools)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     native = [*Path("packages/backend").glob("native/*"), *Path("packages/backend").glob("tests/neon/*.cpp")]
     session.run("clang-format", "--dry-run", "--Werror", *native)
     session.run("mypy")
-    session.run(
-        "lint-imports", env={"PYTHONPATH": os.pathsep.join(f"packages/{name}/src" for name in PACKAGES)}
-    )
-
-
-@nox.session
-def tests(session):
-    """Each package's tests, then the integration tests. Arguments after -- go to one pytest run instead."""
-    install_octavo(session)
-    suites = [[f"packages/{name}"] for name in PACKAGES]
-    suites.append(["tests-integration", "--ignore", "tests-integration/server/tools"])
-    for suite in [session.posargs] if session.posargs else suites:
-        session.run("pytest", "-q", *suite)
+    sources = os.pathsep.join(f"packages/{name}/src" for name in PACKAGES)
+    session.run("lint-imports", env={"PYTHONPATH": sources})
 
 
 @nox.session
@@ -68,11 +122,69 @@ def neon(session):
         reason = "this needs Debian's g++-aarch64-linux-gnu and qemu-user"
         (session.error if os.environ.get("CI") else session.skip)(reason)
     session.install("pytest", "pytest-asyncio", "hatchling")
-    session.run("pytest", "-q", "--noconftest", "packages/backend/tests/neon/check_neon.py")
+    pytest(session, "--noconftest", "packages/backend/tests/neon/check_neon.py")
+
+
+@nox.session(venv_backend="none", requires=["install"])
+def npu(session):
+    """The stand-in for torch_npu, against the schemas in the real one's wheel."""
+    folder, wanted = DIST.with_name("torch-npu"), "torch-npu==2.13.0"
+    target = ["--no-deps", "--platform", "manylinux_2_28_x86_64", "--python-version", "3.11"]
+    session.run(SHARED_PYTHON, "-m", "pip", "download", "-q", *target, "-d", folder, wanted, external=True)
+    session.env["TORCH_NPU_WHEEL"] = str(max(folder.glob("*.whl")))
+    pytest(session, "--noconftest", "packages/backend/tests/npu/check_wheel.py", python=SHARED_PYTHON)
 
 
 @nox.session
+def api(session):
+    """Each package's public names, against its newest release tag."""
+    session.install("griffe")
+    session.run("python", ".ci/check_api.py", *session.posargs)
+
+
+# The sessions below are slow, or need more than pip, and run only by name.
+
+
+@nox.session(requires=["wheels"])
+@nox.parametrize("name", PACKAGES, ids=PACKAGES)
+def lowest(session, name):
+    """A package's tests on the lowest version that it declares of each dependency, torch's included."""
+    pins = packages.lowest_pins(name)
+    session.install(*packages.wheels(name), *pins, *(TEST_TOOLS if name == "core" else PYTEST))
+    check_install(session, name)
+    for arguments in [f"packages/{name}", *([SUITES["server"]] if name == "core" else [])]:
+        pytest(session, *arguments.split(), *session.posargs)
+
+
+@nox.session
+def git_url(session):
+    """The manual's install from a git URL, of the commit that is checked out."""
+    install_torch(session)
+    session.install(*(f"git+{ROOT.as_uri()}#subdirectory=packages/{name}" for name in PACKAGES))
+    check_install(session, "core")
+
+
+@nox.session(venv_backend="micromamba|mamba|conda")
+def workflows(session):
+    """actionlint, with shellcheck. This needs micromamba or conda."""
+    session.conda_install("actionlint", "shellcheck", channel="conda-forge")
+    session.run("actionlint")
+    session.run("shellcheck", ".ci/run")
+
+
+@nox.session(requires=["wheels"])
+def formats(session):
+    """Quantized checkpoints, against the libraries that write them."""
+    install_torch(session)
+    session.install(*packages.wheels("core"), *TEST_TOOLS, "bitsandbytes")
+    session.install("--no-deps", "auto-gptq==0.7.1", "autoawq==0.2.7.post3")
+    pytest(session, "tests-integration/formats", *session.posargs)
+
+
+@nox.session(requires=["wheels"])
 def clients(session):
-    """lm-eval, guidellm, schemathesis and a browser against a real server. Slow, and needs chromium."""
-    install_octavo(session, "lm-eval[api,hf]", "guidellm", "schemathesis", "playwright")
-    session.run("pytest", "-q", "tests-integration/server/tools", *session.posargs)
+    """lm-eval, guidellm, schemathesis and a browser against a real server. This needs chromium."""
+    install_torch(session)
+    tools = ["lm-eval[api,hf]", "guidellm", "schemathesis", "playwright"]
+    session.install(*packages.wheels("core", extras=True), *TEST_TOOLS, *tools)
+    pytest(session, CLIENTS, *session.posargs)

@@ -4,9 +4,13 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
+
+env:
+  UV_TORCH_BACKEND: cpu
 
 jobs:
   nox:
@@ -14,11 +18,9 @@ jobs:
     timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # The check of public names needs the tags.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user
-      - run: pip install nox
-      - run: nox
-        env:
-          TORCH_REQUIREMENT: torch==2.13.0
+      - run: .ci/run

@@ -1,0 +1,31 @@
+name: Slow checks
+
+on:
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
+  workflow_call:
+
+permissions:
+  contents: read
+
+env:
+  UV_TORCH_BACKEND: cpu
+
+jobs:
+  nox:
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [lowest, git_url, workflows]
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install "nox[uv]"
+      - run: nox -s ${{ matrix.session }}
