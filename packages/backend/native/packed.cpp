@@ -31,9 +31,6 @@ template <class F> struct PackedAttention {
 
     void pack(int row, int head, const Segment& segment, float* words) const {
         for (int t = 0; t < segment.count; t++) {
-            if (t + 8 < segment.count)
-                for (int i = 0; i < k.width; i += PANEL)
-                    __builtin_prefetch(k.at(row + t + 8, head) + i), __builtin_prefetch(v.at(row + t + 8, head) + i);
             to_words<F>(k.at(row + t, head), k.width, 1, words);
             float* lane = reinterpret_cast<float*>(segment.keys + t / PANEL * key_bytes) + t % PANEL;
             for (int step = 0; step < ceil_div(k.width, F::DEPTH); step++) memcpy(lane + step * PANEL, words + step, 4);
@@ -44,6 +41,15 @@ template <class F> struct PackedAttention {
                     word = pair(word, t + 1 < segment.count ? load(v.at(row + t + 1, head) + i, lanes) : Vec{});
                 store(&element<F>(segment.values + i / PANEL * VALUE_BYTES, i % PANEL, t), word);
             });
+        }
+    }
+
+    // A head is a few lines of each row, which the processor does not see coming. The next item is the next head.
+    INLINE void fetch(int row, int head) const {
+        int kv_head = head / (q.heads / k.heads);
+        for (int i = 0; i < q.width; i += PANEL) {
+            for (float* x : {q.at(row, head), k.at(row, kv_head), v.at(row, kv_head)}) __builtin_prefetch(x + i, 0, 2);
+            __builtin_prefetch(out.at(row, head) + i, 1, 2);
         }
     }
 
@@ -87,7 +93,10 @@ template <class F> struct PackedAttention {
             tile.add(scratch, size, panels, 0, ceil_div(q.width, F::DEPTH), 0, 0);
             tile.write(&scores[0][p * PANEL], KEYS);
         });
-        for (int r = 0; r < rows; r++) kept[r] = weigh(query + r, segment, scores[r], weights[r], softmax[r]);
+        for (int r = 0; r < rows; r++) {
+            if (segment.closes && head + 1 < q.heads) fetch(row + query + r, head + 1);
+            kept[r] = weigh(query + r, segment, scores[r], weights[r], softmax[r]);
+        }
         each_tile<F>(rows, size / PANEL, [&](auto& tile, int p) {
             UNROLL for (int i = 0; i < GROUP_PANELS; i++) panels[i] = segment.values + (p + i) * VALUE_BYTES;
             tile.clear();
