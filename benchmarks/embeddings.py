@@ -1,6 +1,6 @@
 """Embeds texts of mixed length, in turns with sentence-transformers at the same precision.
 
-Both are timed from strings to an array. The texts are passages of Python's own manual, with log-normal lengths.
+Both are timed from strings to an array. The texts are passages of Python's manual, of log-normal lengths.
 """
 
 import argparse

@@ -28,7 +28,11 @@ BRANCHES = {"main": "a" * 40, "old": "b" * 40}
 PARTS = [f"Q8_0/tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
 GGUFS = ["tiny-Q4_K_M.gguf", "tiny-F16.gguf", "tiny-BF16.gguf", "mmproj-F16.gguf", *PARTS]
 COMMITS["d" * 40] = UNWANTED | {name: name.encode() for name in GGUFS}
-ONE_COMMIT = {"adapter": "c" * 40, "gguf": "d" * 40}
+BARE = SMALL | {"config.json": b'{"architectures": ["BertModel"]}', "model.safetensors": b"bare"}
+MODULES = ["modules.json", "sentence_bert_config.json", "1_Pooling/config.json", "2_Dense/config.json"]
+POOLED = BARE | {name: name.encode() for name in [*MODULES, "2_Dense/model.safetensors"]}
+COMMITS["e" * 40] = POOLED | UNWANTED | {"2_Dense/pytorch_model.bin": b"pickled"}
+ONE_COMMIT = {"adapter": "c" * 40, "gguf": "d" * 40, "pooled": "e" * 40}
 FIND = """
 import sys
 from octavo.models.folder import find_adapter, find_model
@@ -132,6 +136,19 @@ def test_two_at_once_fetch_what_is_needed_and_then_need_no_hub(hub, start):
     *offline, missing = lines(start(*models, "us/other", HF_HUB_OFFLINE="1"))
     assert offline == first
     assert "not in the local cache" in missing
+    assert not hub.requests
+
+
+def test_the_modules_are_fetched_even_if_transformers_has_cached_the_rest(hub, start, tmp_path):
+    cached = tmp_path / "hub/models--us--pooled"
+    folder = cached / "snapshots" / ONE_COMMIT["pooled"]
+    for path, data in [(cached / "refs/main", folder.name.encode()), *((folder / n, BARE[n]) for n in BARE)]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    assert lines(start("us/pooled", HF_HUB_OFFLINE="1")) == lines(start("us/pooled")) == [str(folder)]
+    assert {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")} == POOLED
+    hub.requests.clear()
+    assert lines(start("us/pooled")) == [str(folder)]
     assert not hub.requests
 
 

@@ -8,8 +8,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from octavo import LLM, AsyncLLM, OctavoError, SamplingParams
+from octavo.config.settings import EngineSettings
+from octavo.engine.messages import Abort, Input, Pool
+from octavo.engine.pooling.build import build_pooling_engine
+from octavo_backend import Backend
+from octavo_protocol import Request
 
 SIZES = {
     "vocab_size": 97,
@@ -119,8 +125,13 @@ def test_other_numerics_stay_close(bert, settings, least):
         assert "device" in settings or np.array_equal(got[3:5], other.embed(INPUTS[3:5], normalize=True))
 
 
-def test_a_model_with_another_head_embeds(tmp_path):
+def test_a_model_with_another_head_and_old_names_embeds(tmp_path):
     states = outputs(save(tmp_path, "bert", "AutoModelForMaskedLM").bert)
+    tensors = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor.clone()
+        for name, tensor in load_file(tmp_path / "model.safetensors").items()
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
     with LLM(tmp_path, threads=1) as llm:
         assert np.abs(llm.embed(INPUTS) - [x.mean(0) for x in states]).max() < 2e-4
 
@@ -137,6 +148,34 @@ def test_threads_and_coroutines_share_steps_and_keep_their_bits(bert):
         expected = llm.embed(INPUTS)
         assert np.array_equal(expected, np.concatenate(list(threads.map(llm.embed, INPUTS))))
     assert all(np.array_equal(expected, got) for got in asyncio.run(at_once()))
+
+
+def test_ranks_go_in_order_and_equals_take_turns(bert):
+    engine = build_pooling_engine(bert, EngineSettings(max_batch_tokens=10), Backend(1), lambda: None)
+
+    def order(key, lengths, priority=0):
+        inputs = [Input(np.full(n, 5, np.int32), np.zeros(n, np.int32), 0) for n in lengths]
+        return Pool(key, Request(prompt_token_ids=(5,), priority=priority), inputs)
+
+    def step(*commands):
+        return [(update.key, update.choice) for report in engine.step(commands) for update in report.updates]
+
+    assert step(order(0, [3] * 6), order(1, [3, 30]), order(2, [3], -1)) == [(2, 0), (0, 0), (1, 0)]
+    assert step() == [(0, 1)]
+    assert step() == [(1, 1)]  # Over the budget, so alone.
+    assert step() == [(0, 2), (0, 3), (0, 4)]
+    assert step(Abort(0)) == []
+    assert engine.pause is None
+
+
+def test_a_tokenizer_written_in_python(tmp_path):
+    model = save(tmp_path, "bert", "AutoModelForSequenceClassification", num_labels=1)
+    (tmp_path / "vocab.txt").write_text("[UNK]\n[PAD]\n[CLS]\n[SEP]\n[MASK]\na\nb\n##b\n")
+    tokenizer = transformers.BertJapaneseTokenizer(str(tmp_path / "vocab.txt"), word_tokenizer_type="basic")
+    tokenizer.save_pretrained(tmp_path)
+    expected = model(**tokenizer("ab a", "b?", return_tensors="pt")).logits.item()
+    with LLM(tmp_path, threads=1) as llm:
+        assert llm.score("ab a", "b?", use_activation=False) == pytest.approx([expected], abs=1e-4)
 
 
 def test_bad_calls_are_refused_and_the_next_works(bert):

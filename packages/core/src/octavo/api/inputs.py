@@ -57,7 +57,7 @@ class InputReader:
     def _limit(self, truncate: int | None) -> int:
         if truncate is None or truncate == -1:
             return self._context
-        if type(truncate) is not int or not 0 < truncate <= self._context:
+        if truncate not in range(1, self._context + 1) or isinstance(truncate, float):
             raise OctavoError.invalid(
                 f"truncate_prompt_tokens is {truncate!r}. It must be from 1 to {self._context}, "
                 "or -1 for the whole context.",

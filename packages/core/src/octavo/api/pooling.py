@@ -65,7 +65,9 @@ class Pooling:
                 "this model is a classifier. Classify or rerank with it, or load it with --task embed.",
                 "model",
             )
-        if dimensions is not None and (type(dimensions) is not int or not 0 < dimensions <= self._size):
+        if dimensions is not None and (
+            dimensions not in range(1, self._size + 1) or isinstance(dimensions, float)
+        ):
             raise OctavoError.invalid(
                 f"dimensions is {dimensions!r}; this model has {self._size}. Ask for 1 to {self._size}.",
                 "dimensions",

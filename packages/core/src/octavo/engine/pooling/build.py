@@ -29,7 +29,7 @@ from octavo.models.spec import DecoderSpec
 from octavo_backend import Backend, Weight
 from octavo_protocol import ErrorCode, OctavoError
 
-LEAST_DEFAULT_BATCH_TOKENS = 1024
+LEAST_DEFAULT_BATCH_TOKENS = 512
 """No stream waits for a step here, so it may be longer than a device's default."""
 
 _HONOURED = {

@@ -43,8 +43,8 @@ def _names(model: str) -> WeightNames:
 
 
 def _parts(config: Any, **fields: Any) -> DecoderSpec:
-    layers = plain_layers(config)
-    return decoder_spec(config, layers=layers, gated_mlp=False, **biases(True), **fields)
+    fields |= {"layers": plain_layers(config), "kv_heads": config.num_attention_heads, "gated_mlp": False}
+    return decoder_spec(config, **biases(True), **fields)
 
 
 def bert(config: Any, model: str = "bert") -> EncoderSpec:

@@ -46,6 +46,9 @@ class _Transformer(_Closed):
     modality_config: dict[Literal["text"], Any] | None = None
     module_output_name: Literal["token_embeddings", "scores"] | None = None
     processing_kwargs: Nothing = None
+    model_args: Nothing = None
+    tokenizer_args: Nothing = None
+    config_args: Nothing = None
     unpad_inputs: bool | None = None
 
 
@@ -154,5 +157,5 @@ def _refusal(path: Path, fault: str) -> OctavoError:
     return OctavoError(
         ErrorCode.NOT_IMPLEMENTED,
         f"{path} is not supported: {fault}. Use a model that has a Transformer for text and a Pooling, "
-        "then only Dense and Normalize.",
+        "then only Dense and Normalize. A decoder can also be loaded with --task generate.",
     )

@@ -1,0 +1,158 @@
+"""Embeddings, reranking and classifying over HTTP, straight and through the router."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+from serving import Server, wait_for
+
+from octavo import LLM
+
+sys.path.append(str(Path(__file__).parents[1] / "split"))
+
+from fleet_tools import Process
+
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERY = "How many people live in Berlin?"
+TEXTS = ["Tides follow the Moon.", "Berlin has 3.7 million inhabitants.", "Berlin is known for its museums."]
+MANY = [[101, *[2000] * 254, 102]] * 2000  # Over a minute of work.
+
+
+@pytest.fixture(scope="module")
+def servers():
+    flags = ["--served-model-name", "mini", "--threads", 1, "--max-queued", 2400]
+    with Server(EMBEDDER, *flags) as embedder, Server(RERANKER, *flags) as reranker:
+        yield embedder.ready(), reranker.ready()
+        assert "Traceback" not in embedder.log + reranker.log
+
+
+@pytest.fixture
+def embedder(servers):
+    return servers[0]
+
+
+@pytest.fixture
+def reranker(servers):
+    return servers[1]
+
+
+def vectors(response):
+    return np.array([item.embedding for item in response.data], np.float32)
+
+
+def test_every_form_gives_the_bits_of_the_library(embedder):
+    with LLM(EMBEDDER, threads=1) as llm:
+        expected, ids = llm.embed(TEXTS), [llm.tokenize(text) for text in TEXTS]
+    client = openai.OpenAI(base_url=f"{embedder.url}/v1", api_key="none", max_retries=0)
+    before = embedder.metric("prompt_tokens_computed_total")
+    response = client.embeddings.create(model="mini", input=TEXTS)
+    assert np.array_equal(vectors(response), expected)
+    assert [item.index for item in response.data] == [0, 1, 2]
+    assert response.usage.prompt_tokens == response.usage.total_tokens == sum(map(len, ids))
+    assert embedder.metric("prompt_tokens_computed_total") - before == sum(map(len, ids))
+    for given, rows in ((TEXTS, 3), (TEXTS[0], 1), (ids, 3), (ids[0], 1)):
+        response = client.embeddings.create(model="mini", input=given, encoding_format="float", user="me")
+        assert np.array_equal(vectors(response), expected[:rows])
+    short = vectors(client.embeddings.create(model="mini", input=TEXTS, dimensions=64))
+    assert np.allclose(short, expected[:, :64] / np.linalg.norm(expected[:, :64], axis=1, keepdims=True))
+    with ThreadPoolExecutor(6) as threads:
+        each = threads.map(lambda text: client.embeddings.create(model="mini", input=text), TEXTS * 4)
+        assert np.array_equal(np.concatenate([vectors(one) for one in each]), np.tile(expected, (4, 1)))
+
+
+def test_reranking(reranker, embedder):
+    for server in (reranker, embedder):
+        response = server.post("/v1/rerank", query=QUERY, documents=TEXTS)
+        assert [result["index"] for result in response["results"]] == [1, 2, 0]
+        assert response["results"][0]["document"] == {"text": TEXTS[1]}
+        documents = [{"text": text} for text in TEXTS]
+        best = server.post("/v1/rerank", query=QUERY, documents=documents, top_n=1, return_documents=False)
+        assert best["results"] == [{"index": 1, "relevance_score": response["results"][0]["relevance_score"]}]
+        assert best["usage"]["total_tokens"] > 20
+
+
+def test_classifying(reranker):
+    response = reranker.post("/classify", input=TEXTS)
+    with LLM(RERANKER, threads=1) as llm:
+        assert response["data"] == [
+            {"index": index, "label": "LABEL_0", "probs": list(result.probs), "num_classes": 1}
+            for index, result in enumerate(llm.classify(TEXTS))
+        ]
+
+
+def test_a_long_input_is_cut_only_on_request(embedder):
+    refused = embedder.http.post("/v1/embeddings", json={"input": ["a", "word " * 300]})
+    assert refused.status_code == 400
+    assert "input 1 has 302 tokens; the model takes 256" in refused.text
+    cut = embedder.post("/v1/embeddings", input="word " * 300, truncate_prompt_tokens=10)
+    assert cut["usage"]["prompt_tokens"] == 10
+    assert cut["data"] == embedder.post("/v1/embeddings", input="word " * 8)["data"]
+
+
+@pytest.mark.parametrize(
+    ("which", "path", "body", "words"),
+    [
+        (0, "/v1/embeddings", {}, "input"),
+        *[(0, "/v1/embeddings", {"input": empty}, "empty") for empty in ("", [], [""], [[]], [[5], []])],
+        (0, "/v1/embeddings", {"input": ["a", 5]}, "input"),
+        (0, "/v1/embeddings", {"input": [30522]}, "ids 0 to 30521"),
+        (0, "/v1/embeddings", {"input": ["a"] * 2049}, "the most is 2048"),
+        (0, "/v1/embeddings", {"input": "a", "dimensions": 385}, "1 to 384"),
+        (0, "/v1/embeddings", {"input": "a", "dimensions": 0}, "1 to 384"),
+        (0, "/v1/embeddings", {"input": "a", "encoding_format": "hex"}, "encoding_format"),
+        (0, "/v1/embeddings", {"input": "a", "add_special_tokens": False}, "not supported"),
+        (0, "/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "special tokens"),
+        (0, "/classify", {"input": "a"}, "no classification head"),
+        (0, "/v1/completions", {"prompt": "a"}, "does not generate"),
+        (0, "/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "does not generate"),
+        (0, "/v1/responses", {"input": "a"}, "does not generate"),
+        (1, "/v1/embeddings", {"input": "a"}, "is a classifier"),
+        (1, "/v1/rerank", {"query": "a", "documents": []}, "documents is empty"),
+        (1, "/v1/rerank", {"query": "a", "documents": ["a"] * 2600}, "--max-queued"),
+        (1, "/v1/rerank", {"query": "a" * 9000, "documents": ["a"] * 1000}, "--max-body-size"),
+        (1, "/classify", {"messages": [{"role": "user", "content": "a"}]}, "no chat template"),
+        (1, "/classify", {}, "either input or messages"),
+    ],
+)
+def test_refusals(servers, which, path, body, words):
+    response = servers[which].http.post(path, json=body)
+    assert response.status_code == 400
+    assert words in response.json()["error"]["message"]
+
+
+def test_a_model_that_generates_says_how_to_embed(tiny):
+    response = tiny.http.post("/v1/embeddings", json={"input": "a"})
+    assert response.status_code == 400
+    assert "--task embed" in response.text
+
+
+def test_a_large_request_takes_turns_and_ends_with_its_client(embedder):
+    assert embedder.http.get("/health").status_code == 200
+    assert embedder.metric("kv_blocks") == 0
+    with embedder.begin("/v1/embeddings", input=MANY):
+        wait_for(lambda: embedder.metric("requests_waiting") > 1000)
+        embedder.post("/v1/embeddings", input="a")
+        assert embedder.metric("requests_waiting") > 1000
+        assert embedder.http.post("/v1/embeddings", json={"input": MANY}).status_code == 429
+    embedder.wait_until_idle()
+    assert embedder.metric('http_requests_total{route="/v1/embeddings",status="499"}') == 1
+    late = embedder.http.post("/v1/embeddings", json={"input": MANY}, headers={"x-request-timeout": "1"})
+    assert late.status_code == 504
+    embedder.wait_until_idle()
+    assert embedder.metric("prompt_tokens_computed_total") < 256 * 1000
+
+
+def test_through_the_router(embedder):
+    with Process("route", "--worker", embedder.url) as router:
+        url = router.url
+        wait_for(lambda: router.http.get(f"{url}/ready").status_code == 200)
+        for path, body in {
+            "/v1/embeddings": {"input": TEXTS},
+            "/v1/rerank": {"query": QUERY, "documents": TEXTS},
+        }.items():
+            routed, straight = router.http.post(url + path, json=body).json(), embedder.post(path, **body)
+            assert routed | {"id": 0, "created": 0} == straight | {"id": 0, "created": 0}
+        assert 'route="/v1/rerank",status="200"' in router.http.get(f"{url}/metrics").text
