@@ -20,8 +20,13 @@ FLAGS = "-std=c++17 -O2 -ffp-contract=off -fno-math-errno -fno-strict-aliasing -
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 INSTRUCTION_SETS = {
-    "x86_64": {"generic": "", "avx2": AVX2, "avx512": AVX512, "avx512_bf16": f"{AVX512} -mavx512bf16"},
-    "aarch64": {"generic": "", "neon": "-DOCTAVO_NEON"},
+    "x86_64": {
+        "generic": "",
+        "avx2": AVX2,
+        "avx512": AVX512,
+        "avx512_bf16": f"{AVX512} -mavx512bf16 -mavx512vnni",
+    },
+    "aarch64": {"generic": "", "neon": "-DOCTAVO_NEON", "neon_dot": "-DOCTAVO_NEON -march=armv8.2-a+dotprod"},
 }
 
 

@@ -11,7 +11,7 @@ class Pool;
 struct Program;
 struct AttentionPlan;
 
-enum Dtype : int32_t { FLOAT32, BFLOAT16, FLOAT16 };
+enum Dtype : int32_t { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8 };
 enum Activation : int32_t { SILU, GELU, GELU_TANH, RELU };
 
 // float32 activations: rows of `heads` runs of `width`. Strides count floats.
@@ -23,12 +23,30 @@ struct View {
     float* at(int64_t row, int head = 0) const { return data + row * row_stride + head * head_stride; }
 };
 
+// What a weight of INT8 has besides (see integers.h).
+struct Integers {
+    int32_t group;          // A multiple of 16, up to 512. Inputs share a scale as the weights do.
+    int32_t narrow_panels;  // The first so many have 4 bits: a place in `levels`.
+    int32_t offsets, rotated;
+    float unit;  // Of the scales and offsets.
+    int8_t levels[16];
+    const int32_t* order;  // Null, or the input of each column.
+};
+
+// A matrix as in quantized.py, with contiguous rows. `offsets` may be null.
+struct Codes {
+    int8_t* codes;
+    float *scales, *offsets;
+    int32_t group;
+};
+
 // A matrix in panels of 16 outputs (see formats.h), padded with zeros. So is the bias, if there is one.
 struct Packed {
     char* data;
     const float* bias;
     int32_t outputs, inputs;
     Dtype dtype;
+    Integers integers{};
 };
 
 // As in backend.py. One whose `down` has no data changes nothing.
@@ -98,6 +116,10 @@ EXPORT void octavo_program_run(Program*, int rows);
 // Copies source rows into outputs `first` and up. Strides count elements.
 EXPORT void octavo_pack(Program*, const void* source, Dtype, int64_t row_stride, int64_t column_stride, const Packed*,
                         int first);
+EXPORT void octavo_pack_integers(Program*, const Codes*, const Packed*, int first);
+// Rotates source rows and rounds them: to 8 bits, or to 16 rising `levels` that are symmetric about zero.
+EXPORT void octavo_quantize(Program*, const void* source, Dtype, int64_t row_stride, int64_t column_stride, int inputs,
+                            const int8_t* levels, const Codes* out);
 EXPORT void octavo_embed(Program*, const int32_t* ids, const Packed*, const View* out);
 // `staging` is as large as x. Its rows, and those of `out`, are padded to whole panels.
 EXPORT void octavo_linear(Program*, const View* x, const Packed*, const View* staging, const View* out);

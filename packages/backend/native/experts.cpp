@@ -119,13 +119,19 @@ void octavo_moe(Program* program, int most_rows, const View* x, const View* logi
         Mixture{*routing, {firsts, firsts + experts}, {seconds, seconds + experts}, most_rows});
     program->add_rows(experts * 8, [=, logits = *logits](int row) { mixture->route(row, logits.at(row)); });
     program->phases.push_back({[](int) { return 1; }, [=](int, int rows) { mixture->give_slots(rows); }});
-    with_format(firsts->dtype, [&](auto format) {
-        program->add_rows(x->width * top_k, [=, x = *x, words = *staging](int row) {
-            for (int choice = row * top_k; choice < (row + 1) * top_k; choice++)
-                to_words<decltype(format)>(x.at(row), x.width, 1, words.at(mixture->slots[choice]));
-        });
+    program->add_rows(x->width * top_k, [=, x = *x, staging = *staging](int row) {
+        for (int choice = row * top_k; choice < (row + 1) * top_k; choice++)
+            stage_row(mixture->firsts[mixture->chosen[choice]], x.at(row), staging.at(mixture->slots[choice]));
     });
     add_matmuls(*program, mixture, true, kind, *staging, *inner);
+    if (std::any_of(firsts, firsts + experts, [](const Packed& first) { return first.dtype == INT8; }))
+        program->add_rows(inner->width * top_k, [=, inner = *inner](int row) {
+            for (int choice = row * top_k; choice < (row + 1) * top_k; choice++) {
+                int expert = mixture->chosen[choice];
+                float* gated = inner.at(mixture->slots[choice]);
+                if (mixture->firsts[expert].dtype == INT8) stage_row(mixture->seconds[expert], gated, gated);
+            }
+        });
     add_matmuls(*program, mixture, false, kind, *inner, *results);
     program->add_rows(out->width * top_k,
                       [=, results = *results, out = *out](int row) { mixture->sum(row, results, out.at(row)); });

@@ -1,17 +1,15 @@
 // Ops on heads, for latent attention.
-#include "formats.h"
 #include "linear.h"
 #include "program.h"
 
 void octavo_linear_by_head(Program* program, const View* x, const Packed* weights, const View* staging,
                            const View* out) {
-    with_format(weights->dtype, [&](auto format) {
-        program->add_rows(x->heads * x->width, [x = *x, words = *staging](int row) {
-            for (int head = 0; head < x.heads; head++)
-                to_words<decltype(format)>(x.at(row, head), x.width, 1, words.at(row, head));
-        });
-    });
     int heads = x->heads, each = matmul_items(*weights, false);
+    program->add_rows(heads * x->width,
+                      [x = *x, words = *staging, weights = std::vector(weights, weights + heads)](int row) {
+                          for (int head = 0; head < x.heads; head++)
+                              stage_row(weights[head], x.at(row, head), words.at(row, head));
+                      });
     auto work = [each, words = *staging, out = *out, weights = std::vector(weights, weights + heads)](int item,
                                                                                                       int rows) {
         int head = item / each;

@@ -2,6 +2,7 @@
 #include "linear.h"
 
 #include "activation.h"
+#include "integers.h"
 #include "product.h"
 #include "program.h"
 
@@ -19,32 +20,18 @@ template <class F> char* panel_of(const Packed& weight, int output) {
     return weight.data + output / PANEL * panel_bytes<F>(weight);
 }
 
-// Each thread owns a run of panels, and an item is a group of panels in one run.
-// GATED: a group is panels of the first half and their partners in the second, and `out` takes words.
-template <class F, bool GATED> struct Matmul {
-    static constexpr int HALVES = GATED ? 2 : 1, WIDTH = GROUP_PANELS / HALVES;
-    Packed weight;
+// Panels `first` and up. GATED: with their partners in the second half, and `out` takes words.
+template <class F, bool GATED> struct FloatProduct {
+    static constexpr int HALVES = GATED ? 2 : 1;
+    const Packed& weight;
     View words, out;
-    int threads;
-    Activation activation = SILU;
-    int panels = ceil_div(weight.outputs, PANEL) / HALVES, groups_per_run = ceil_div(ceil_div(panels, threads), WIDTH);
+    Activation activation;
+    int panels = ceil_div(weight.outputs, PANEL) / HALVES;
     int steps = ceil_div(weight.inputs, F::DEPTH), slice = ceil_div(steps, ceil_div(weight.inputs, SLICE_INPUTS));
 
-    int run_start(int run) const { return int(int64_t(panels) * run / threads); }
     const char* panel(int index) const { return panel_of<F>(weight, index * PANEL); }
 
-    void add_to(Program& program) const {
-        std::vector<const char*> starts;
-        for (int run = 0; run < threads; run++) starts.push_back(panel(run_start(run)));
-        program.fetch_while_waiting(starts);
-        program.phases.push_back({[items = threads * groups_per_run](int) { return items; },
-                                  [*this](int item, int rows) { work(item, rows); }});
-    }
-
-    void work(int item, int rows) const {
-        int run = item / groups_per_run, first = run_start(run) + item % groups_per_run * WIDTH;
-        int width = std::min(WIDTH, run_start(run + 1) - first);
-        if (width <= 0) return;
+    void work(int first, int width, int rows) const {
         View sums{out.data + first * PANEL, out.row_stride};
         if constexpr (GATED) {
             thread_local std::vector<Vec> scratch;
@@ -89,41 +76,71 @@ template <class F, bool GATED> struct Matmul {
     }
 };
 
-template <class F> void stage(Program& program, View x, View words) {
-    program.add_rows(x.width, [=](int row) { to_words<F>(x.at(row), x.width, 1, words.at(row)); });
+// Each thread owns a run of panels, and an item is a group of panels in one run.
+struct Matmul {
+    Packed weight;
+    bool gated;
+    Activation activation;
+    View staged, out;
+    int threads;
+    int most = gated ? GROUP_PANELS / 2 : GROUP_PANELS, panels = ceil_div(weight.outputs, PANEL) / (gated ? 2 : 1);
+    int groups_per_run = ceil_div(ceil_div(panels, threads), most);
+
+    int run_start(int run) const { return int(int64_t(panels) * run / threads); }
+
+    void add_to(Program& program) const {
+        std::vector<const char*> starts(threads);
+        for (int run = 0; run < threads; run++)
+            if (weight.dtype == INT8) starts[run] = weight.data + IntegerLayout(weight).start(run_start(run));
+            else
+                with_format(weight.dtype,
+                            [&](auto f) { starts[run] = panel_of<decltype(f)>(weight, run_start(run) * PANEL); });
+        program.fetch_while_waiting(starts);
+        program.phases.push_back({[items = threads * groups_per_run](int) { return items; },
+                                  [*this](int item, int rows) { work(item, rows); }});
+    }
+
+    void work(int item, int rows) const {
+        int run = item / groups_per_run, first = run_start(run) + item % groups_per_run * most;
+        int width = std::min(most, run_start(run + 1) - first);
+        if (width <= 0) return;
+        if (weight.dtype == INT8) return multiply_integers(weight, gated, activation, staged, out, first, width, rows);
+        with_format(weight.dtype, [&](auto format) {
+            using F = decltype(format);
+            if (gated) FloatProduct<F, true>{weight, staged, out, activation}.work(first, width, rows);
+            else FloatProduct<F, false>{weight, staged, out, activation}.work(first, width, rows);
+        });
+    }
+};
+
+void stage(Program& program, const Packed& weight, View x, View staged) {
+    program.add_rows(weight.inputs, [=](int row) { stage_row(weight, x.at(row), staged.at(row)); });
 }
 
 }  // namespace
 
 void octavo_linear(Program* program, const View* x, const Packed* weight, const View* staging, const View* out) {
-    with_format(weight->dtype, [&](auto format) {
-        using F = decltype(format);
-        stage<F>(*program, *x, *staging);
-        Matmul<F, false>{*weight, *staging, *out, program->threads}.add_to(*program);
-    });
+    stage(*program, *weight, *x, *staging);
+    Matmul{*weight, false, SILU, *staging, *out, program->threads}.add_to(*program);
 }
 
 void octavo_gated_mlp(Program* program, const View* x, const Packed* first, const Packed* second, Activation kind,
                       const View* staging, const View* inner, const View* out) {
-    with_format(first->dtype, [&](auto format) {
-        using F = decltype(format);
-        stage<F>(*program, *x, *staging);
-        Matmul<F, true>{*first, *staging, *inner, program->threads, kind}.add_to(*program);
-        Matmul<F, false>{*second, *inner, *out, program->threads}.add_to(*program);
-    });
+    stage(*program, *first, *x, *staging);
+    Matmul{*first, true, kind, *staging, *inner, program->threads}.add_to(*program);
+    if (first->dtype == INT8) stage(*program, *second, *inner, *inner);
+    Matmul{*second, false, kind, *inner, *out, program->threads}.add_to(*program);
 }
 
-int matmul_items(const Packed& weight, bool gated) {
-    return gated ? Matmul<Float32, true>{weight, {}, {}, 1}.groups_per_run
-                 : Matmul<Float32, false>{weight, {}, {}, 1}.groups_per_run;
+void stage_row(const Packed& weight, const float* x, float* staged) {
+    if (weight.dtype == INT8) return stage_integers(weight, x, staged);
+    with_format(weight.dtype, [&](auto format) { to_words<decltype(format)>(x, weight.inputs, 1, staged); });
 }
 
-void matmul_item(const Packed& weight, bool gated, Activation kind, View words, View out, int item, int rows) {
-    with_format(weight.dtype, [&](auto format) {
-        using F = decltype(format);
-        if (gated) Matmul<F, true>{weight, words, out, 1, kind}.work(item, rows);
-        else Matmul<F, false>{weight, words, out, 1}.work(item, rows);
-    });
+int matmul_items(const Packed& weight, bool gated) { return Matmul{weight, gated, SILU, {}, {}, 1}.groups_per_run; }
+
+void matmul_item(const Packed& weight, bool gated, Activation kind, View staged, View out, int item, int rows) {
+    Matmul{weight, gated, kind, staged, out, 1}.work(item, rows);
 }
 
 void octavo_pack(Program* program, const void* source, Dtype dtype, int64_t row_stride, int64_t column_stride,
@@ -151,11 +168,12 @@ void octavo_pack(Program* program, const void* source, Dtype dtype, int64_t row_
 }
 
 void octavo_embed(Program* program, const int32_t* ids, const Packed* packed, const View* out) {
-    with_format(packed->dtype, [&](auto format) {
-        using F = decltype(format);
-        program->add_rows(out->width * PANEL, [=, weight = *packed, out = *out](int row) {
-            // Padding, and the step after a failed draw, may carry any id.
-            int id = std::clamp(ids[row], 0, weight.outputs - 1);
+    program->add_rows(out->width * PANEL, [=, weight = *packed, out = *out](int row) {
+        // Padding, and the step after a failed draw, may carry any id.
+        int id = std::clamp(ids[row], 0, weight.outputs - 1);
+        if (weight.dtype == INT8) return look_up_integers(weight, id, out.at(row));
+        with_format(weight.dtype, [&](auto format) {
+            using F = decltype(format);
             char* panel = panel_of<F>(weight, id);
             for (int i = 0; i < weight.inputs; i++) out.at(row)[i] = F::widen(element<F>(panel, id % PANEL, i));
         });

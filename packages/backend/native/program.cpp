@@ -4,6 +4,8 @@
 #include <string>
 #if defined __x86_64__
 #include <xmmintrin.h>
+#elif defined __aarch64__ && defined __linux__
+#include <sys/auxv.h>
 #endif
 
 namespace {
@@ -145,9 +147,14 @@ int octavo_supports(const char* instruction_set) {
                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     if (name == "avx2") return avx2;
     if (name == "avx512") return avx512;
-    if (name == "avx512_bf16") return avx512 && __builtin_cpu_supports("avx512bf16");
+    if (name == "avx512_bf16") return avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
 #elif defined __aarch64__
     if (name == "neon") return true;
+#if defined __linux__
+    if (name == "neon_dot") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined __APPLE__
+    if (name == "neon_dot") return true;
+#endif
 #endif
     return name == "generic";
 }

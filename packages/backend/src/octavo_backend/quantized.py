@@ -70,7 +70,12 @@ class Quantized:
     def can_join(parts: Sequence["Quantized"]) -> bool:
         """Whether they have the same inputs in the same order, and are all integers or all floats."""
         kinds = {
-            (part.shape[1], part.codes.dtype, None if part.order is None else tuple(part.order.tolist()))
+            (
+                type(part),
+                part.shape[1],
+                part.codes.dtype,
+                None if part.order is None else tuple(part.order.tolist()),
+            )
             for part in parts
         }
         return len(kinds) == 1

@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_backend.backend import Activation, Backend, Experts, LowRank, Norm, Weight
-from octavo_backend.cpu import library
+from octavo_backend.cpu import integers, library
 from octavo_backend.cpu.cache import CpuCache
 from octavo_backend.cpu.library import ACTIVATIONS, DTYPES, MOST_EXPERTS, PANEL, Packed, Router, address, view
 from octavo_backend.cpu.memory import Arena
 from octavo_backend.cpu.packed import CpuPackedAttention
+from octavo_backend.cpu.rotated import quantize
 from octavo_backend.cpu.runtime import Runtime
 from octavo_backend.cpu.sampler import CpuSampler
-from octavo_backend.quantized import Quantized
+from octavo_backend.quantized import Quantized, Scheme
 from octavo_backend.routing import Routing
 from octavo_protocol import ErrorCode, KVLayout, OctavoError
 
@@ -30,6 +31,7 @@ class CpuBackend(Backend):
     preference = 10
     exact = True
     quantizations = ("int8", "int4")
+    kv_cache_dtypes = ("int8", "fp8")
 
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(threads)
@@ -81,9 +83,7 @@ class CpuBackend(Backend):
         data = torch.from_numpy(self._weights.take(padded * (inputs + inputs % 2) * dtype.itemsize)).view(
             dtype
         )
-        if bias is not None:
-            bias = torch.nn.functional.pad(bias.to(dtype).float(), (0, padded - outputs))
-        weight = Weight(data, bias, outputs, inputs)
+        weight = Weight(data, _padded_bias(bias, dtype), outputs, inputs)
         first = 0
         for part in parts:
             source = part if part.dtype in DTYPES else part.float()
@@ -91,6 +91,21 @@ class CpuBackend(Backend):
             self._runtime.launch(self._native.octavo_pack, len(part), *where, _packed(weight), first)
             first += len(part)
         return weight
+
+    def quantize(self, matrix: Tensor, scheme: Scheme) -> Quantized:
+        return (
+            super().quantize(matrix, scheme) if scheme == "fp8" else quantize(self._runtime, matrix, scheme)
+        )
+
+    def why_widened(self, parts: Sequence[Quantized]) -> str | None:
+        return integers.why_no_kernel(parts)
+
+    def prepare_quantized(
+        self, parts: Sequence[Quantized], bias: Tensor | None, dtype: torch.dtype
+    ) -> Weight:
+        if self.why_widened(parts):
+            return super().prepare_quantized(parts, bias, dtype)
+        return integers.pack(self._runtime, self._weights, parts, _padded_bias(bias, dtype))
 
     def prepare_experts(
         self, matrices: Iterable[Sequence[Tensor | Quantized]], dtype: torch.dtype
@@ -267,14 +282,25 @@ class CpuBackend(Backend):
 
 
 def _in_whole_panels(matrices: Sequence[Tensor | Quantized]) -> Sequence[Tensor | Quantized]:
-    """Widens an expert with zeros, as the fused MLP needs."""
-    if not (extra := -len(matrices[0]) % PANEL):
-        return matrices
+    """As the fused MLP needs: an expert of integers alone or of floats alone, padded with unused outputs."""
+    extra = -len(matrices[0]) % PANEL
+    coded = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+    if len(coded) == 3 and not (integers.why_no_kernel(coded[:2]) or integers.why_no_kernel(coded[2:])):
+        rows = torch.arange(len(coded[0]) + extra) % len(coded[0]) if extra else slice(None)
+        return coded[0][rows], coded[1][rows], coded[2]
     gate, up, down = (matrix.widen() if isinstance(matrix, Quantized) else matrix for matrix in matrices)
+    if not extra:
+        return gate, up, down
     pad = torch.nn.functional.pad
     return pad(gate, (0, 0, 0, extra)), pad(up, (0, 0, 0, extra)), pad(down, (0, extra))
 
 
+def _padded_bias(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if bias is None else torch.nn.functional.pad(bias.to(dtype).float(), (0, -len(bias) % PANEL))
+
+
 def _packed(weight: Weight) -> Packed:
+    if isinstance(weight, integers.IntegerWeight):
+        return weight.packed
     bias = address(weight.bias, torch.float32)
     return Packed(weight.data.data_ptr(), bias, weight.outputs, weight.inputs, DTYPES[weight.data.dtype])

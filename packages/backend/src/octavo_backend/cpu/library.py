@@ -13,10 +13,11 @@ from torch import Tensor
 from octavo_protocol import OctavoError
 
 VARIABLE = "OCTAVO_CPU_ISA"
-INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "neon", "generic")
+INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "neon_dot", "neon", "generic")
 PANEL = 16
 MOST_EXPERTS = 1024
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+INT8, FLOAT8 = 3, 4
 ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3}
 
 
@@ -28,8 +29,21 @@ class View(ctypes.Structure):
     _fields_ = _fields((c_void_p, "data"), (c_int64, "row_stride head_stride"), (c_int32, "heads width"))
 
 
+class Integers(ctypes.Structure):
+    _fields_ = _fields(
+        (c_int32, "group narrow_panels offsets rotated"),
+        (c_float, "unit"),
+        (ctypes.c_int8 * 16, "levels"),
+        (c_void_p, "order"),
+    )
+
+
+class Codes(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "codes scales offsets"), (c_int32, "group"))
+
+
 class Packed(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "data bias"), (c_int32, "outputs inputs dtype"))
+    _fields_ = _fields((c_void_p, "data bias"), (c_int32, "outputs inputs dtype"), (Integers, "integers"))
 
 
 class Change(ctypes.Structure):
@@ -80,6 +94,18 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "program_free": (None, c_void_p),
     "program_run": (None, c_void_p, c_int32),
     "pack": (None, c_void_p, c_void_p, c_int32, c_int64, c_int64, _PACKED, c_int32),
+    "pack_integers": (None, c_void_p, ctypes.POINTER(Codes), _PACKED, c_int32),
+    "quantize": (
+        None,
+        c_void_p,
+        c_void_p,
+        c_int32,
+        c_int64,
+        c_int64,
+        c_int32,
+        c_void_p,
+        ctypes.POINTER(Codes),
+    ),
     "embed": (None, c_void_p, c_void_p, _PACKED, _VIEW),
     "linear": (None, c_void_p, _VIEW, _PACKED, _VIEW, _VIEW),
     "linear_by_head": (None, c_void_p, _VIEW, _PACKED, _VIEW, _VIEW),

@@ -1,0 +1,93 @@
+// Products of bytes. A lane of a vector holds 4 signed bytes, and their products are summed into it exactly.
+// So every instruction set gets the same sums.
+#pragma once
+#include "simd.h"
+
+typedef int8_t ByteVec __attribute__((vector_size(LANES * 4)));
+typedef int16_t ShortVec __attribute__((vector_size(LANES * 4)));
+typedef int8_t LaneBytes __attribute__((vector_size(LANES)));
+
+#if defined __AVX512VNNI__
+// The instruction takes one factor unsigned. So weights are stored with this added, which a sum is then rid of.
+constexpr int WEIGHT_BIAS = 128, BYTE_ACCUMULATORS = 24;
+#elif defined __ARM_FEATURE_DOTPROD && defined OCTAVO_NEON
+constexpr int WEIGHT_BIAS = 0, BYTE_ACCUMULATORS = 24;
+#else
+constexpr int WEIGHT_BIAS = 0, BYTE_ACCUMULATORS = ACCUMULATORS * 2 / 3;  // The products need registers too.
+#endif
+
+// No input is -128, so two products fit 16 bits.
+INLINE IntVec dot_bytes(IntVec sum, ByteVec weights, ByteVec inputs) {
+#if defined __AVX512VNNI__
+    // With the intrinsic, GCC copies each sum at every step.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    return sum;
+#elif defined __AVX512F__
+    __m512i w = (__m512i)weights, x = (__m512i)inputs;
+    __m512i signed_x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
+    return sum + (IntVec)_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(w), signed_x), _mm512_set1_epi16(1));
+#elif defined __AVX2__
+    __m256i w = (__m256i)weights,
+            pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)inputs, w));
+    return sum + (IntVec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#elif defined __ARM_FEATURE_DOTPROD && defined OCTAVO_NEON
+    return vdotq_s32(sum, weights, inputs);
+#else
+    ShortVec w = (ShortVec)weights, x = (ShortVec)inputs;
+    IntVec pairs = (IntVec)((w >> 8) * (x >> 8) + (w << 8 >> 8) * (x << 8 >> 8));
+    return sum + (pairs >> 16) + (pairs << 16 >> 16);
+#endif
+}
+
+// A table of 16 bytes, as `look_up` needs it.
+INLINE ByteVec repeat_table(const int8_t* table) {
+    ByteVec repeated;
+    for (int i = 0; i < LANES * 4; i += 16) memcpy(reinterpret_cast<char*>(&repeated) + i, table, 16);
+    return repeated;
+}
+
+// By the low half of each byte.
+INLINE ByteVec look_up(ByteVec table, ByteVec places) {
+    places &= 15;
+#if defined __AVX512F__
+    return (ByteVec)_mm512_shuffle_epi8((__m512i)table, (__m512i)places);
+#elif defined __AVX2__
+    return (ByteVec)_mm256_shuffle_epi8((__m256i)table, (__m256i)places);
+#elif defined OCTAVO_NEON
+    return vqtbl1q_s8(table, (uint8x16_t)places);
+#else
+    int8_t entries[16], bytes[16];
+    memcpy(entries, &table, 16), memcpy(bytes, &places, 16);
+    _Pragma("GCC unroll 1") for (int8_t& byte : bytes) byte = entries[byte];
+    return bit_cast<ByteVec>(bytes);
+#endif
+}
+
+// To the nearest integer, ties to even. Needs |x| < 2^22.
+INLINE IntVec nearest(Vec x) {
+    constexpr float ROUNDER = 12582912.f;
+    return (IntVec)((BitVec)(x + ROUNDER) - bit_cast<uint32_t>(ROUNDER));
+}
+
+// Stores the low byte of each lane.
+INLINE void store_bytes(void* to, IntVec x) {
+#if defined __AVX512F__
+    __m128i bytes = _mm512_cvtepi32_epi8((__m512i)x);
+#elif defined __AVX2__
+    __m256i words = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+    __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+#else
+    LaneBytes bytes = __builtin_convertvector(x, LaneBytes);
+#endif
+    memcpy(to, &bytes, LANES);
+}
+
+// The greater magnitude. Compared as bits, so that NaN is the greatest of all and is never lost.
+INLINE IntVec raise_peak(IntVec peak, Vec x) {
+    IntVec size = (IntVec)x & 0x7fffffff;
+    return size > peak ? size : peak;
+}
+
+INLINE float peak_of(IntVec peak) {
+    return any_above(__builtin_convertvector(peak >> 23, Vec), splat(254)) ? NAN : max_lane((Vec)peak);
+}

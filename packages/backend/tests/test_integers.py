@@ -1,0 +1,178 @@
+"""The integer kernels against `widen()` in float64, and against themselves in any batch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from octavo_backend import Quantized, Routing
+from octavo_backend.cpu import CpuBackend
+
+
+def stored(outputs, inputs, bits, group, offsets=False, order=None):
+    """As a checkpoint has it: every code is used, and the scales are float16 of either sign."""
+    limit, shape = 1 << bits - 1, (outputs, -(-inputs // group))
+    codes = torch.randint(-limit, limit, (outputs, inputs), dtype=torch.int8)
+    scales = (torch.randn(shape) / limit / inputs**0.5).half()
+    return Quantized(codes, scales, group, bits, scales * 3 if offsets else None, order)
+
+
+def made(cpu, layout, outputs, inputs):
+    if layout in ("int8", "int4"):
+        return cpu.quantize(torch.randn(outputs, inputs) / inputs**0.5, layout)
+    order = torch.randperm(inputs, generator=torch.Generator().manual_seed(1))
+    return {
+        "q8_0": lambda: stored(outputs, inputs, 8, 32),
+        "q6_k": lambda: stored(outputs, inputs, 8, 16),
+        "q4_k": lambda: stored(outputs, inputs, 4, 32, offsets=True),
+        "by_row": lambda: stored(outputs, inputs, 8, inputs, offsets=True),
+        "act_order": lambda: stored(outputs, inputs, 4, 128, offsets=True, order=order),
+    }[layout]()
+
+
+def distance(got, expected):
+    """Of the worst row, as a share of its length."""
+    return float(((got - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+LAYOUTS = ["int8", "int4", "q8_0", "q6_k", "q4_k", "by_row", "act_order"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("outputs", "inputs"), [(9, 1), (17, 33), (112, 192), (50, 2701), (40, 3072)])
+def test_linear_and_embed(new_cpu, layout, outputs, inputs):
+    one, three = new_cpu(1), new_cpu(3)
+    matrix, bias, x = made(one, layout, outputs, inputs), torch.randn(outputs), torch.randn(53, inputs)
+    wide = matrix.widen(torch.float64)
+    assert one.why_widened([matrix]) is None
+    weight = one.prepare_quantized([matrix[:5], matrix[5:]], bias, torch.float32)
+    whole = one.linear(x, weight)
+    assert distance(whole - bias, x.double() @ wide.T) < 0.02
+    for rows in (1, 2, 3, 4, 5, 6, 7, 13):
+        assert torch.equal(three.linear(x[-rows:], weight), whole[-rows:])
+    ids = torch.randperm(outputs).int()
+    assert distance(one.embed(ids, weight), wide[ids]) < (5e-4 if layout.startswith("int") else 1e-7)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[2:])
+def test_inputs_that_bytes_can_hold_lose_nothing(cpu, layout):
+    matrix, x = made(cpu, layout, 70, 200), torch.randint(-127, 128, (9, 200)).float()
+    x[0], x[1] = 127, -127  # The greatest sums, which must not saturate.
+    x[:, ::8] = -127
+    matrix.codes[0] = -(1 << matrix.bits - 1)
+    x = x if matrix.order is None else x[:, matrix.order.argsort()]
+    got = cpu.linear(x, cpu.prepare_quantized([matrix], None, torch.float32))
+    assert distance(got, x.double() @ matrix.widen(torch.float64).T) < 2e-6
+
+
+@pytest.mark.parametrize("layouts", [("int4", "int4", "int8"), ("int8", "int4"), ("q4_k", "q4_k", "q6_k")])
+@pytest.mark.parametrize("outputs", [21, 48])
+def test_parts_of_different_layouts(cpu, layouts, outputs):
+    parts, x = [made(cpu, layout, outputs, 128) for layout in layouts], torch.randn(8, 128)
+    wide = torch.cat([part.widen(torch.float64) for part in parts])
+    assert_close(Quantized.join(parts).widen(torch.float64), wide)
+    assert (
+        distance(cpu.linear(x, cpu.prepare_quantized(parts, None, torch.float32)), x.double() @ wide.T) < 0.02
+    )
+
+
+@pytest.mark.parametrize(("scheme", "error", "bits"), [("int8", 0.008, 8.05), ("int4", 0.098, 4.05)])
+def test_quantizing_is_close_and_small(cpu, dtype, scheme, error, bits):
+    matrix = torch.randn(960, 64).to(dtype).T
+    matrix[0], matrix[1], matrix[2] = 0, matrix[1] * 1e-3, matrix[2] * 1e3
+    quantized = cpu.quantize(matrix, scheme)
+    assert torch.equal(quantized.codes, cpu.quantize(matrix.contiguous(), scheme).codes)
+    weight = cpu.prepare_quantized([quantized], None, dtype)
+    got, expected = cpu.embed(torch.arange(64).int(), weight), matrix.float()
+    assert not got[0].any()
+    assert ((got - expected).norm(dim=1) / expected.norm(dim=1))[1:].mean() < error
+    assert distance(got[1:3], expected[1:3]) < error * 1.2
+    assert weight.data.nbytes * 8 / matrix.numel() <= bits
+
+
+def test_the_rotation_tames_an_outlier(cpu):
+    matrix, x = torch.randn(64, 512), torch.randn(4, 512)
+    matrix[:, 7], x[:, 7] = 0, 100
+    weight = cpu.prepare_quantized([cpu.quantize(matrix, "int8")], None, torch.float32)
+    assert distance(cpu.linear(x, weight), x @ matrix.T) < 0.07  # Without it, 0.23.
+
+
+@pytest.mark.parametrize("layouts", [("int4", "int4", "int8"), ("int4", "int8", "int4"), ("act_order",) * 3])
+@pytest.mark.parametrize(("hidden", "inner"), [(24, 16), (70, 208), (24, 20)])
+def test_the_fused_mlp_has_the_bits_of_its_parts(cpu, layouts, hidden, inner):
+    halves = [made(cpu, layout, inner, hidden) for layout in layouts[:2]]
+    first = cpu.prepare_quantized(halves, torch.randn(2 * inner), torch.float32)
+    second = cpu.prepare_quantized([made(cpu, layouts[2], hidden, inner)], None, torch.float32)
+    x = torch.randn(15, hidden)
+    parts = cpu.linear(cpu.gated_act(cpu.linear(x, first), "silu"), second)
+    assert torch.equal(cpu.gated_mlp(x, first, second, "silu"), parts)
+
+
+def test_linear_by_head_has_the_bits_of_linear(cpu):
+    weights = [cpu.prepare_quantized([made(cpu, layout, 21, 70)], None, torch.float32) for layout in LAYOUTS]
+    x = torch.randn(11, len(weights), 70)
+    apart = [cpu.linear(x[:, head], weight) for head, weight in enumerate(weights)]
+    assert torch.equal(cpu.linear_by_head(x, weights), torch.stack(apart, 1))
+
+
+@pytest.mark.parametrize(("hidden", "inner"), [(37, 21), (128, 80)])
+def test_experts_of_every_layout(cpu, reference, hidden, inner):
+    shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
+    matrices = [[made(cpu, layout, *shape) for shape in shapes] for layout in [*LAYOUTS, "int8"]]
+    matrices[-1][0] = matrices[-1][0].widen()
+    x, logits, rest = torch.randn(30, hidden), torch.randn(30, 8), (Routing(3), None, "silu")
+    expected = reference.moe(x, logits, reference.prepare_experts(matrices, torch.float32), *rest)
+    experts = cpu.prepare_experts(matrices, torch.float32)
+    assert [weight.data.dtype for weight in experts.seconds] == [torch.uint8] * 7 + [torch.float32]
+    whole = cpu.moe(x, logits, experts, *rest)
+    assert distance(whole, expected) < 0.05
+    for rows in (1, 2, 17):
+        assert torch.equal(cpu.moe(x[-rows:], logits[-rows:], experts, *rest), whole[-rows:])
+
+
+@pytest.mark.parametrize("layout", ["int4", "q8_0"])
+def test_a_broken_row_stays_broken_and_spoils_no_other(cpu, layout):
+    weight, x = cpu.prepare_quantized([made(cpu, layout, 20, 128)], None, torch.float32), torch.randn(6, 128)
+    clean = cpu.linear(x, weight)
+    x[0, 3], x[1, 100], x[2] = torch.nan, -torch.inf, 0
+    got = cpu.linear(x, weight)
+    assert got[:2].isnan().all()
+    assert not got[2].any()
+    assert torch.equal(got[3:], clean[3:])
+
+
+def test_what_has_no_kernel_is_widened_with_a_reason(reference):
+    cpu, x = CpuBackend(1), torch.randn(3, 48)
+    cases = {
+        "fp8": [reference.quantize(torch.randn(5, 48), "fp8")],
+        "multiple of 16": [stored(5, 48, 4, 24)],
+        "one order": [stored(5, 48, 4, 16, order=torch.randperm(48)) for _ in range(2)],
+    }
+    for reason, parts in cases.items():
+        assert reason in cpu.why_widened(parts)
+        got = cpu.linear(x, cpu.prepare_quantized(parts, None, torch.float32))
+        assert_close(got, x @ torch.cat([part.widen() for part in parts]).T)
+
+
+def test_widen_follows_the_definition():
+    codes = torch.tensor([[1, -2, 3]], dtype=torch.int8)
+    matrix = Quantized(
+        codes, torch.tensor([[2.0, 10]]), 2, 4, torch.tensor([[0.5, 1]]), torch.tensor([2, 0, 1])
+    )
+    assert matrix.widen().tolist() == [[-3.5, 31, 2.5]]
+    with pytest.raises(ValueError, match=r"scales of shape \(1, 3\)"):
+        replace(matrix, group=1)
+    with pytest.raises(ValueError, match="each of its 3 inputs once"):
+        CpuBackend(1).prepare_quantized(
+            [stored(1, 3, 8, 3, order=torch.tensor([0, 1, 9]))], None, torch.float32
+        )
+
+
+@pytest.mark.parametrize(("scheme", "error"), [("int8", 0.01), ("int4", 0.12), ("fp8", 0.04)])
+def test_the_reference_rounds_to_nearest(reference, scheme, error):
+    matrix = torch.randn(9, 100)
+    matrix[0] = 0
+    wide = reference.quantize(matrix, scheme).widen()
+    assert not wide[0].any()
+    assert distance(wide[1:], matrix[1:]) < error
