@@ -56,6 +56,7 @@ struct LowRank {
 };
 
 // One layer's blocks of 16 tokens, as [block][kv head][keys, values]. A head is padded to a multiple of 16.
+// For INT8 and FLOAT8, see byte_cache.h.
 struct LayerCache {
     char* data;
     Dtype dtype;
@@ -125,7 +126,8 @@ EXPORT void octavo_embed(Program*, const int32_t* ids, const Packed*, const View
 EXPORT void octavo_linear(Program*, const View* x, const Packed*, const View* staging, const View* out);
 // A weight for each head of x, all of one shape. The heads of `staging` and `out` are padded to whole panels.
 EXPORT void octavo_linear_by_head(Program*, const View* x, const Packed* weights, const View* staging, const View* out);
-// Two matmuls of one dtype, with a gated activation between them whose width is a whole number of panels.
+// Two matmuls of one dtype (any two layouts of INT8 count as one), with a gated activation between them whose width is
+// a whole number of panels.
 EXPORT void octavo_gated_mlp(Program*, const View* x, const Packed* first, const Packed* second, Activation,
                              const View* staging, const View* inner, const View* out);
 // A gated MLP for each column of `logits`, all of one shape. `staging`, `inner` and `results` are padded like those

@@ -6,6 +6,7 @@
 //
 // A block's keys are one panel, with a token to a lane. Its values are panels with a dimension to a lane.
 #include "activation.h"
+#include "byte_cache.h"
 #include "product.h"
 #include "program.h"
 
@@ -46,7 +47,7 @@ namespace {
 
 template <class F> struct Attention {
     AttentionPlan* plan;
-    char* cache;
+    LayerCache cache;
     View q, k, v, out;
     float scale, cap;
     int window;
@@ -55,9 +56,12 @@ template <class F> struct Attention {
     int size = plan->padded_size(), stride = plan->partial_size(), group = q.heads / plan->kv_heads;
     int64_t half_bytes = int64_t(size) * BLOCK * sizeof(typename F::Element);
     static constexpr int VALUE_PANEL_BYTES = BLOCK / F::DEPTH * STEP_BYTES<F>;
+    ByteCache bytes{cache.dtype, size};
+    bool in_bytes = cache.dtype == INT8 || cache.dtype == FLOAT8;
+    int64_t stored_half = in_bytes ? bytes.half_bytes() : half_bytes;
 
     char* keys_of(int block, int kv_head) const {
-        return cache + (int64_t(block) * plan->kv_heads + kv_head) * 2 * half_bytes;
+        return cache.data + (int64_t(block) * plan->kv_heads + kv_head) * 2 * stored_half;
     }
 
     // Scattered stores would wait for their lines one at a time.
@@ -65,8 +69,8 @@ template <class F> struct Attention {
         if (item >= plan->writes.size() * plan->kv_heads) return;
         const Write& write = plan->writes[item / plan->kv_heads];
         char* keys = keys_of(write.block, item % plan->kv_heads);
-        for (int line = 0; line < half_bytes; line += 64) __builtin_prefetch(keys + line, 1);
-        for (int d = 0; d < size; d += PANEL)
+        for (int line = 0; line < stored_half * (in_bytes ? 2 : 1); line += 64) __builtin_prefetch(keys + line, 1);
+        for (int d = 0; !in_bytes && d < size; d += PANEL)
             for (int token = write.offset; token < write.offset + write.count; token++)
                 __builtin_prefetch(&element<F>(keys + half_bytes + d / PANEL * VALUE_PANEL_BYTES, 0, token), 1);
     }
@@ -75,9 +79,14 @@ template <class F> struct Attention {
         fetch_for_write(item), fetch_for_write(item + 1);
         auto [first, count, block, offset] = plan->writes[item / plan->kv_heads];
         int kv_head = item % plan->kv_heads;
-        char *keys = keys_of(block, kv_head), *values = keys + half_bytes;
+        char *keys = keys_of(block, kv_head), *values = keys + stored_half;
         alignas(64) typename F::Element key[MOST_HEAD_SIZE], value[MOST_HEAD_SIZE];
         for (int token = first; token < first + count; token++, offset++) {
+            if (in_bytes) {
+                bytes.write(k.at(token, kv_head), k.width, false, offset, keys);
+                bytes.write(v.at(token, kv_head), v.width, true, offset, values);
+                continue;
+            }
             each_vector(k.width, [&](int i, int lanes) {
                 narrow<F>(load(k.at(token, kv_head) + i, lanes), key + i);
                 // A block's stale values meet weights of zero. Kept finite, they cannot spoil its next owner's sums.
@@ -185,6 +194,18 @@ template <class F> struct Attention {
             keys[b] = keys_of(task.table[std::min(segment * SEGMENT_BLOCKS + b, last)], task.kv_head);
     }
 
+    // Points `keys` at bfloat16 copies of the blocks that the task can see.
+    void widen(const Task& task, int segment, const char** keys, const char* const* upcoming) const {
+        thread_local std::vector<Vec> copies;
+        copies.resize(std::max<size_t>(copies.size(), SEGMENT_BLOCKS * 2 * half_bytes / sizeof(Vec)));
+        int origin = segment * SEGMENT_BLOCKS, first = std::max(start_of(task, 0) / BLOCK - origin, 0);
+        for (int b = first; b < std::min(ceil_div(end_of(task, task.count - 1), BLOCK) - origin, SEGMENT_BLOCKS); b++) {
+            char* copy = reinterpret_cast<char*>(copies.data()) + b * 2 * half_bytes;
+            bytes.widen(keys[b], upcoming[b], copy);
+            keys[b] = copy;
+        }
+    }
+
     void run(size_t index) const {
         const Task &task = plan->tasks[index], &next = plan->tasks[std::min(index + 1, plan->tasks.size() - 1)];
         // Only as much of the stack as these heads need, since some compilers touch each page of it.
@@ -203,10 +224,11 @@ template <class F> struct Attention {
             find_keys(task, segment, keys);
             if (segment + 1 < task.end_segment) find_keys(task, segment + 1, upcoming);
             else find_keys(next, next.first_segment, upcoming);
+            if (in_bytes) widen(task, segment, keys, upcoming);
             for (int t = 0; t < tiles; t++) {
                 int query = task.count * t / tiles, rows = task.count * (t + 1) / tiles - query;
                 float* results = alone ? partials : &plan->partials[task.partials + query * stride];
-                attend(task, query, rows, queries + query * size, segment, keys, t ? nullptr : upcoming, results);
+                attend(task, query, rows, queries + query * size, segment, keys, t || in_bytes ? nullptr : upcoming, results);
                 for (int r = 0; alone && r < rows; r++) merge(own + (query + r) * stride, results + r * stride);
             }
         }
@@ -270,8 +292,8 @@ void octavo_plan_update(AttentionPlan* plan, int heads, int spans, const int32_t
 void octavo_attend(Program* program, AttentionPlan* plan, const LayerCache* cache, const View* q, const View* k,
                    const View* v, const AttentionOptions* options, const View* out) {
     auto slopes = options->slopes ? std::vector(options->slopes, options->slopes + q->heads) : std::vector<float>();
-    with_format(cache->dtype, [&](auto format) {
-        Attention<decltype(format)> attention{plan, cache->data, *q, *k, *v, *out, options->scale, options->soft_cap, options->window, slopes};
+    with_format(cache->dtype == INT8 || cache->dtype == FLOAT8 ? BFLOAT16 : cache->dtype, [&](auto format) {
+        Attention<decltype(format)> attention{plan, *cache, *q, *k, *v, *out, options->scale, options->soft_cap, options->window, slopes};
         program->phases.push_back({[=](int) { return int(plan->writes.size()) * plan->kv_heads; },
                                    [=](int item, int) { attention.write(item); }});
         program->phases.push_back({[=](int) { return int(plan->tasks.size()); }, [=](int item, int) { attention.run(item); }});

@@ -87,6 +87,8 @@ class Backend:
     """torch.distributed's name for the library that joins such devices."""
     quantizations: ClassVar[tuple[Scheme, ...]] = ("int8", "int4", "fp8")
     """The schemes that `quantize` takes."""
+    kv_cache_dtypes: ClassVar[tuple[Literal["int8", "fp8"], ...]] = ("int8", "fp8")
+    """The 8-bit caches that `allocate` makes. A class with its own `allocate` has none unless it says so."""
 
     device = torch.device("cpu")
     block_size = 16
@@ -99,6 +101,11 @@ class Backend:
 
     The cache must then take a plan of no spans.
     """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "allocate" in vars(cls) and "kv_cache_dtypes" not in vars(cls):
+            cls.kv_cache_dtypes = ()
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or host.usable_cores()

@@ -90,16 +90,32 @@ class PagedCache:
             positions, start = torch.arange(first, start + count, device=q.device), start - first
             block = torch.from_numpy(self.tables[row]).to(q.device)[positions // size]
             tokens, offset = slice(end - count, end), positions % size
-            blocks[block[start:], 0, offset[start:]] = k[tokens].to(self.dtype)
-            blocks[block[start:], 1, offset[start:]] = v[tokens].to(self.dtype)
+            blocks[block[start:], 0, offset[start:]] = _narrow(k[tokens], self.dtype)
+            blocks[block[start:], 1, offset[start:]] = _narrow(v[tokens], self.dtype)
             work.append((tokens, block, offset, positions[start:, None] - positions))
         out = q.new_zeros(q.shape)
         for tokens, block, offset, distance in work:
-            keys, values = (blocks[block, half, offset].to(q.dtype).transpose(0, 1) for half in (0, 1))
+            keys, values = (_widen(blocks[block, half, offset], q.dtype).transpose(0, 1) for half in (0, 1))
             out[tokens] = _attention(q[tokens].transpose(0, 1), keys, values, distance, options).transpose(
                 0, 1
             )
         return out
+
+
+def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keys or values in the canonical form that `KVLayout` describes."""
+    if dtype == torch.int8:
+        scales = x.float().abs().amax(-1, keepdim=True) / 127
+        return torch.cat([(x / scales.where(scales > 0, 1)).round().to(dtype), scales.view(dtype)], -1)
+    return (x.clamp(-448, 448) if dtype == torch.float8_e4m3fn else x).to(dtype)
+
+
+def _widen(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    if stored.dtype == torch.int8:
+        stored = stored[..., :-4] * stored[..., -4:].flatten().clone().view(torch.float32).view(
+            *stored.shape[:-1], 1
+        )
+    return stored.to(dtype)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, options: AttentionOptions) -> Tensor:

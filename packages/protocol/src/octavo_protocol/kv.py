@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 
 from octavo_protocol.record import record
 
-_ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+_ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1, "int8": 1}
 
 
 @record
@@ -17,16 +17,18 @@ class KVLayout:
     kv_heads: PositiveInt
     head_size: PositiveInt
     block_size: PositiveInt
-    dtype: Literal["bfloat16", "float16", "float32"]
+    dtype: Literal["bfloat16", "float16", "float32", "float8_e4m3fn", "int8"]
+    """float8 is unscaled and saturates at 448. With int8, a head's codes are followed by a float32 scale."""
 
     @property
     def block_shape(self) -> tuple[int, int, int, int, int]:
-        """Layers, keys then values, tokens, heads, head size."""
-        return self.layers, 2, self.block_size, self.kv_heads, self.head_size
+        """Layers, keys then values, tokens, heads, and a head's items."""
+        items = self.head_size + (4 if self.dtype == "int8" else 0)
+        return self.layers, 2, self.block_size, self.kv_heads, items
 
     @property
     def token_bytes(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_size * _ITEM_BYTES[self.dtype]
+        return self.layers * 2 * self.kv_heads * self.block_shape[-1] * _ITEM_BYTES[self.dtype]
 
     @property
     def block_bytes(self) -> int:

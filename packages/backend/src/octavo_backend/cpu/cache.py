@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_backend.cache import AttentionOptions, PagedCache, Spans
-from octavo_backend.cpu.library import DTYPES, PANEL, Attention, LayerCache, view
+from octavo_backend.cpu.library import DTYPES, FLOAT8, INT8, PANEL, Attention, LayerCache, view
 from octavo_backend.cpu.memory import reserve
 from octavo_backend.cpu.runtime import Runtime, free_with
 from octavo_protocol import ErrorCode, KVLayout, OctavoError
 
 MOST_HEAD_SIZE = 576
+_DTYPES = {**DTYPES, torch.int8: INT8, torch.float8_e4m3fn: FLOAT8}
 
 
 class CpuCache(PagedCache):
@@ -32,7 +33,8 @@ class CpuCache(PagedCache):
         self._runtime = runtime
         self._heads = heads
         self._size = layout.head_size + -layout.head_size % PANEL
-        self._depth = 2 if layout.dtype == "bfloat16" else 1
+        self._depth = 1 if layout.dtype in ("float16", "float32") else 2
+        self._scale_bytes = layout.block_shape[-1] - layout.head_size
         super().__init__(layout, blocks, rows, context, torch.device("cpu"))
         self._plan = runtime.native.octavo_plan_new(
             layout.kv_heads, layout.head_size, self.tables.ctypes.data, self.tables.shape[1]
@@ -40,7 +42,13 @@ class CpuCache(PagedCache):
         free_with(self, runtime.native.octavo_plan_free, self._plan)
 
     def new_storage(self, blocks: int, device: torch.device) -> Tensor:
-        shape = (self.layout.layers, blocks, self.layout.kv_heads, 2, self._size * PANEL)
+        shape = (
+            self.layout.layers,
+            blocks,
+            self.layout.kv_heads,
+            2,
+            (self._size + self._scale_bytes) * PANEL,
+        )
         return torch.from_numpy(reserve(math.prod(shape) * self.dtype.itemsize)).view(self.dtype).view(shape)
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
@@ -49,24 +57,23 @@ class CpuCache(PagedCache):
             raw[:, target] = raw[:, source]
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
-        ours = self._bits(self.data)
-        canonical = np.empty((len(blocks), *self.layout.block_shape[:-1], self._size), ours.dtype)
+        ours, size = self._bits(self.data), self.layout.head_size
+        width = self._size + self._scale_bytes
+        canonical = np.empty((len(blocks), *self.layout.block_shape[:-1], width), ours.dtype)
         for block, theirs in zip(blocks, canonical, strict=True):
             for target, source in self._pairs(theirs, ours[:, block]):
                 target[...] = source
-        unpadded = np.ascontiguousarray(canonical[..., : self.layout.head_size])
-        return torch.from_numpy(unpadded).view(self.dtype)
+        if self._size > size:
+            canonical = np.ascontiguousarray(np.delete(canonical, np.s_[size : self._size], -1))
+        return torch.from_numpy(canonical).view(self.dtype)
 
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
-        ours, infinity = self._bits(self.data), self._bits(torch.tensor([math.inf], dtype=self.dtype))
-        padding = [(0, 0)] * 4 + [(0, self._size - self.layout.head_size)]
+        ours, size = self._bits(self.data), self.layout.head_size
         for block, given in zip(blocks, data.contiguous(), strict=True):
-            theirs = self._bits(given)
-            if (theirs[:, 1] & np.iinfo(ours.dtype).max).max() >= infinity:
-                # The kernels rely on finite values.
-                theirs = self._bits(torch.stack([given[:, 0], given[:, 1].nan_to_num()], 1))
-            padded = np.pad(theirs, padding) if self._size > self.layout.head_size else theirs
-            for source, target in self._pairs(padded, ours[:, block]):
+            theirs = self._bits(self._finite(given))
+            if self._size > size:
+                theirs = np.ascontiguousarray(np.insert(theirs, [size] * (self._size - size), 0, -1))
+            for source, target in self._pairs(theirs, ours[:, block]):
                 target[...] = source
 
     def plan(self, spans: Spans) -> None:
@@ -77,20 +84,32 @@ class CpuCache(PagedCache):
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         out = self._runtime.empty(*q.shape)
-        cache = LayerCache(self.data[layer].data_ptr(), DTYPES[self.dtype])
+        cache = LayerCache(self.data[layer].data_ptr(), _DTYPES[self.dtype])
         slopes = (ctypes.c_float * q.shape[1])(*options.slopes) if options.slopes else None
         how = Attention(options.scale, options.soft_cap or 0, options.window or 0, slopes)
         arguments = (self._plan, cache, view(q), view(k), view(v), how, view(out))
         self._runtime.launch(self._runtime.native.octavo_attend, len(q), *arguments)
         return out
 
+    def _finite(self, block: Tensor) -> Tensor:
+        """The kernels rely on finite values. Those for 8 bits see to that themselves."""
+        if self.dtype.itemsize == 1:
+            return block
+        values, infinity = self._bits(block)[:, 1], self._bits(torch.tensor([math.inf], dtype=self.dtype))
+        if (values & np.iinfo(values.dtype).max).max() < infinity:
+            return block
+        return torch.stack([block[:, 0], block[:, 1].nan_to_num()], 1)
+
     def _bits(self, tensor: Tensor) -> NDArray[Any]:
         """For numpy to copy, which lets go of the GIL and leaves torch's threads asleep."""
-        return tensor.view(torch.int16 if self.dtype.itemsize == 2 else torch.int32).numpy()
+        return tensor.view(getattr(torch, f"int{8 * self.dtype.itemsize}")).numpy()
 
     def _pairs(self, canonical: NDArray[Any], packed: NDArray[Any]) -> list[tuple[NDArray[Any], ...]]:
         """Matching views of one block in both forms, which together cover it."""
         layers, heads, depth = self.layout.layers, self.layout.kv_heads, self._depth
+        canonical, their_scales = np.split(canonical, [self._size], -1)
+        packed, scales = np.split(packed, [self._size * PANEL], -1)
+        scales = scales.reshape(layers, heads, 2, PANEL, self._scale_bytes).transpose(0, 2, 3, 1, 4)
         # Packed keys are [layer, head, step, token], in words of `depth` elements.
         word = f"i{depth * self.dtype.itemsize}"
         keys = packed[:, :, 0].view(word).reshape(layers, heads, -1, PANEL).transpose(0, 3, 1, 2)
@@ -98,6 +117,7 @@ class CpuCache(PagedCache):
         values = packed[:, :, 1].reshape(layers, heads, -1, PANEL // depth, PANEL, depth)
         lanes = canonical[:, 1].reshape(layers, PANEL, heads, -1, PANEL).transpose(0, 2, 3, 1, 4)
         return [
+            (their_scales, scales),
             (canonical[:, 0].view(word), keys),
             *((lanes[:, :, :, token::depth], values[..., token]) for token in range(depth)),
         ]

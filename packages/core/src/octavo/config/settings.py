@@ -57,6 +57,8 @@ class EngineSettings(BaseModel):
     """mean, cls, max or last: how an embedding is pooled. Default: as the model's files say."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Default: the cores that this process may really use."""
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
+    """int8 or fp8 halves the bytes of a token's KV. auto is the model's dtype."""
     kv_cache_size: Annotated[ByteSize, Field(gt=0)] | None = None
     """Bytes, such as 512MiB. Default: from the free memory."""
     max_context: Annotated[int, Field(ge=2)] | None = None

@@ -9,7 +9,7 @@ from octavo.config import plugins
 from octavo.config.settings import EngineSettings
 from octavo.engine.blocks import BlockTables
 from octavo.engine.engine import Engine
-from octavo.engine.loading import choose_dtype, load_model
+from octavo.engine.loading import choose_dtype, choose_kv_dtype, load_model
 from octavo.engine.messages import EngineInfo
 from octavo.engine.policy import Policy
 from octavo.engine.runner import Runner
@@ -41,14 +41,15 @@ def build_engine(
     check_scheme(settings.quantize, backend, config.model_type, native=bool(spec))
     quantization = check_checkpoint(folder, settings) or settings.quantize
     dtype, digest = choose_dtype(config, settings.dtype), WeightsDigest(folder, settings)
+    kv_dtype = choose_kv_dtype(backend, dtype, settings.kv_cache_dtype)
     model, context = load_model(folder, config, spec, settings, backend, on_layer)
     backend, groups = model.backend, group_layers(model, context, settings)
-    layout = replace(model.spec.kv_layout(backend.block_size, dtype), layers=groups.size)
+    layout = replace(model.spec.kv_layout(backend.block_size, kv_dtype), layers=groups.size)
     info = EngineInfo(
         device=backend.name,
         kernels=backend.kernels,
         exact=backend.exact,
-        dtype=layout.dtype,
+        dtype=dtype,
         vocab_size=model.spec.vocab_size,
         max_context=context,
         max_running=settings.max_running or backend.default_running,
@@ -60,7 +61,7 @@ def build_engine(
         implementation=model.implementation,
         takes_images=bool(spec and spec.takes_images),
         weights_id=digest.result(model),
-        numerics_id=numerics_id(backend, layout.dtype, settings),
+        numerics_id=numerics_id(backend, dtype, settings),
     )
     model, proposer = load_proposer(folder, model, info, settings, on_layer)
     with trial_step(model, info, groups):
@@ -88,6 +89,7 @@ def _scheduler(info: EngineInfo, groups: LayerGroups, pool: BlockPool, policy: P
 
 def _report(info: EngineInfo, threads: int, quantization: str | None) -> None:
     dtypes = info.dtype + (f", {quantization} weights" if quantization else "")
+    dtypes += f", {info.kv_layout.dtype} KV" if info.kv_layout.dtype != info.dtype else ""
     log.info(
         "Device %s (%s), %d threads, %s; context %d; the KV cache holds %d tokens.",
         *(info.device, info.kernels, threads, dtypes),

@@ -98,6 +98,19 @@ def choose_dtype(config: Any, setting: str) -> Any:
     return {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(config.dtype, "float32")
 
 
+def choose_kv_dtype(backend: Backend, dtype: str, setting: str) -> Any:
+    if setting == "auto":
+        return dtype
+    if setting not in backend.kv_cache_dtypes:
+        raise OctavoError(
+            ErrorCode.NOT_IMPLEMENTED,
+            f"kv_cache_dtype is {setting}, which the {backend.name} backend does not have. "
+            f"Use {' or '.join([*backend.kv_cache_dtypes, 'auto'])}.",
+            "kv_cache_dtype",
+        )
+    return "float8_e4m3fn" if setting == "fp8" else setting
+
+
 def _wanted_context(spec: Shape, longest: int, setting: int | None) -> int:
     if setting and setting > longest:
         raise OctavoError.invalid(

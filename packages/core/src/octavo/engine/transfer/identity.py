@@ -63,7 +63,8 @@ def numerics_id(backend: Backend, dtype: str, settings: EngineSettings) -> str:
         log.warning("With allow_inexact_kv, an answer's bits depend on which engine computed its prompt.")
         return "any"
     weights = f", {settings.quantize} weights" if settings.quantize else ""
-    return f"{backend.name} ({backend.kernels}), {dtype}{weights}, octavo {version('octavo-core')}"
+    kv = f", {settings.kv_cache_dtype} KV" if settings.kv_cache_dtype != "auto" else ""
+    return f"{backend.name} ({backend.kernels}), {dtype}{weights}{kv}, octavo {version('octavo-core')}"
 
 
 def _sha256(path: Path) -> str:

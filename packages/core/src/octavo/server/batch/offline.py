@@ -21,7 +21,15 @@ from octavo.server.errors import Json, Refusal
 from octavo.server.service import Service
 from octavo_protocol import OctavoError
 
-_SETTINGS_OF_ANSWERS = {"revision", "dtype", "quantize", "chat_template", "load_format", "lora"}
+_SETTINGS_OF_ANSWERS = {
+    "revision",
+    "dtype",
+    "quantize",
+    "kv_cache_dtype",
+    "chat_template",
+    "load_format",
+    "lora",
+}
 
 log = logging.getLogger(__name__)
 

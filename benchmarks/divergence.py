@@ -1,0 +1,79 @@
+"""How far quantization moves a model's predictions: the KL divergence from its unquantized self.
+
+    python benchmarks/divergence.py quantize=int8 quantize=int4 quantize=int8,kv_cache_dtype=int8
+
+The prose is from Python's language reference, and the code is asyncio's event loop. As llama-perplexity does,
+it cuts a text into chunks of 512 tokens and scores their second halves. `--save DIR` writes the texts for it.
+"""
+
+import argparse
+import asyncio.base_events
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from octavo.config.settings import EngineSettings
+from octavo.engine.loading import choose_dtype, choose_kv_dtype, load_model
+from octavo.models.config import read_config
+from octavo.models.folder import find_model
+from octavo_backend import Spans
+from octavo_backend.cpu import CpuBackend
+
+CHUNK = 512
+
+
+def texts() -> dict[str, str]:
+    reference = "\n\n".join(topics[name] for name in ("objects", "execmodel", "exceptions"))
+    prose = "\n\n".join(" ".join(paragraph.split()) for paragraph in reference.split("\n\n"))
+    return {"prose": prose, "code": inspect.getsource(asyncio.base_events)}
+
+
+def logprobs(folder: Path, chunks: Tensor, **changes: Any) -> Iterator[Tensor]:
+    """For each chunk, those of its second half."""
+    settings = EngineSettings(max_context=CHUNK, **changes)
+    backend, (config, spec) = CpuBackend(settings.threads), read_config(folder, False)
+    model, _ = load_model(folder, config, spec, settings, backend, lambda: None)
+    dtype = choose_kv_dtype(backend, choose_dtype(config, settings.dtype), settings.kv_cache_dtype)
+    layout, blocks = model.spec.kv_layout(backend.block_size, dtype), CHUNK // backend.block_size
+    cache = backend.allocate(layout, blocks, heads=model.spec.heads, rows=1, context=CHUNK)
+    cache.assign(0, 0, range(blocks))
+    cache.plan(Spans(*np.array([[0], [0], [CHUNK]], np.int32)))
+    for ids in chunks:
+        states = model.forward(ids, torch.arange(CHUNK, dtype=torch.int32), cache)
+        yield model.logits(states[CHUNK // 2 : -1]).log_softmax(1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("variants", nargs="*", metavar="SETTING=VALUE,...")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--chunks", type=int, default=6, help="of each text")
+    parser.add_argument("--save", type=Path)
+    arguments = parser.parse_args()
+    folder, sources = find_model(arguments.model), texts()
+    for name, text in sources.items() if arguments.save else ():
+        (arguments.save / f"{name}.txt").write_text(text)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ids = [tokenizer.encode(text).ids[: arguments.chunks * CHUNK] for text in sources.values()]
+    chunks = torch.tensor(ids, dtype=torch.int32).view(-1, CHUNK)
+    expected = list(logprobs(folder, chunks))
+    for variant in arguments.variants:
+        found = logprobs(folder, chunks, **dict(pair.split("=") for pair in variant.split(",")))
+        scores = [
+            torch.stack([(p.exp() * (p - q)).sum(1), p.argmax(1) == q.argmax(1)], 1)
+            for p, q in zip(expected, found, strict=True)
+        ]
+        for name, own in zip(sources, torch.cat(scores).chunk(len(sources)), strict=True):
+            (mean, same), error = own.mean(0), own[:, 0].std() / len(own) ** 0.5
+            print(f"{variant:36} {name:6} KL {mean:.5f} ± {error:.5f}, same top token {same:.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
