@@ -74,6 +74,13 @@ struct PackedTask {
     int32_t row, length, first;
 };
 
+// Zeroed memory that `size` ranks share: 1 + 2 * size slots, of which the first has their counters.
+struct Exchange {
+    char* memory;
+    int64_t slot_bytes;
+    int32_t rank, size;
+};
+
 constexpr int MOST_EXPERTS = 1024;
 
 // As in routing.py. `bias` may be null.
@@ -130,8 +137,8 @@ EXPORT void octavo_linear_by_head(Program*, const View* x, const Packed* weights
 // a whole number of panels.
 EXPORT void octavo_gated_mlp(Program*, const View* x, const Packed* first, const Packed* second, Activation,
                              const View* staging, const View* inner, const View* out);
-// A gated MLP for each column of `logits`, all of one shape. `staging`, `inner` and `results` are padded like those
-// above, and have top_k rows for each of `most_rows`.
+// A gated MLP for each column of `logits`, all of one shape. One with no data adds nothing. `staging`, `inner` and
+// `results` are padded like those above, and have top_k rows for each of `most_rows`.
 EXPORT void octavo_moe(Program*, int most_rows, const View* x, const View* logits, const Routing*, const Packed* firsts,
                        const Packed* seconds, Activation, const View* staging, const View* inner, const View* results,
                        const View* out);
@@ -156,6 +163,10 @@ EXPORT void octavo_clamp(Program*, const View* x, float limit);
 EXPORT void octavo_soft_cap(Program*, const View* x, float cap);
 // Adds x to `total`. Unless `gate` is null, a row is first multiplied by the sigmoid of its one value there.
 EXPORT void octavo_add(Program*, const View* x, const View* gate, const View* total);
+
+// As `sum` in group.py. After an abort, in any thread of any rank, nobody waits and the results are wrong.
+EXPORT void octavo_exchange_sum(Program*, const Exchange*, const View* x, int first, const View* out);
+EXPORT void octavo_exchange_abort(const Exchange*);
 
 EXPORT AttentionPlan* octavo_plan_new(int kv_heads, int head_size, const int32_t* tables, int64_t table_stride);
 EXPORT void octavo_plan_free(AttentionPlan*);

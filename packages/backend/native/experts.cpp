@@ -75,14 +75,15 @@ struct Mixture {
         for (int i = 0; i < rows * top_k; i++) slots[i] = starts[chosen[i] + 1]++;
         active.clear();
         for (int expert = 0; expert < experts; expert++)
-            if (starts[expert + 1] > starts[expert]) active.push_back(expert);
+            if (starts[expert + 1] > starts[expert] && firsts[expert].data) active.push_back(expert);
     }
 
     void sum(int row, const View& results, float* out) const {
         each_vector(results.width, [&](int i, int lanes) {
             Vec total{};
             for (int choice = row * top_k; choice < (row + 1) * top_k; choice++)
-                total = fma(load(results.at(slots[choice]) + i), splat(shares[choice]), total);
+                if (firsts[chosen[choice]].data)
+                    total = fma(load(results.at(slots[choice]) + i), splat(shares[choice]), total);
             store(out + i, total, lanes);
         });
     }

@@ -6,6 +6,7 @@ check_siblings("octavo-backend")  # Before an import can fail less clearly.
 
 from octavo_backend.backend import Activation, Backend, Experts, LowRank, Norm, Weight
 from octavo_backend.cache import AttentionOptions, PagedCache, Spans
+from octavo_backend.group import Group, Meeting
 from octavo_backend.limits import Limits
 from octavo_backend.packed import PackedAttention
 from octavo_backend.quantized import Quantized, Scheme
@@ -17,8 +18,10 @@ __all__ = [
     "AttentionOptions",
     "Backend",
     "Experts",
+    "Group",
     "Limits",
     "LowRank",
+    "Meeting",
     "Norm",
     "PackedAttention",
     "PagedCache",

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from octavo_backend import host
 from octavo_backend.cache import AttentionOptions, PagedCache
+from octavo_backend.group import Group, Meeting
 from octavo_backend.limits import Limits, measure_limits
 from octavo_backend.packed import PackedAttention
 from octavo_backend.quantized import Quantized, Scheme, round_to_nearest
@@ -46,6 +47,8 @@ class Experts:
 
     firsts: Sequence[Weight]
     seconds: Sequence[Weight]
+    first: int = 0
+    """These are the router's experts from `first` on. Any others are another rank's, and add nothing here."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,10 @@ class Backend:
     """What its users must be told, as the end of a sentence that begins "The NAME backend"."""
     collectives: ClassVar[str] = "gloo"
     """torch.distributed's name for the library that joins such devices."""
+    visible_devices: ClassVar[str | None] = None
+    """The variable that lists the devices which a process may use. None if ranks share the host's memory."""
+    ray_resource: ClassVar[str | None] = None
+    """What Ray calls one such device."""
     quantizations: ClassVar[tuple[Scheme, ...]] = ("int8", "int4", "fp8")
     """The schemes that `quantize` takes."""
     kv_cache_dtypes: ClassVar[tuple[Literal["int8", "fp8"], ...]] = ("int8", "fp8")
@@ -114,6 +121,11 @@ class Backend:
     def why_unavailable(cls) -> str | None:
         """None if this backend can run here."""
         return None
+
+    @classmethod
+    def device_count(cls) -> int:
+        """How many this host has, if each rank needs its own."""
+        return 1
 
     @property
     def kernels(self) -> str:
@@ -167,6 +179,10 @@ class Backend:
     def packed_attention(self, tokens: int, dtype: torch.dtype) -> PackedAttention:
         """For an encoder's steps of up to so many tokens. It may round its factors to `dtype`."""
         return PackedAttention()
+
+    def group(self, meeting: Meeting) -> Group:
+        """Waits for the other ranks."""
+        return Group(self.collectives, meeting)
 
     def sampler(self, history: Tensor) -> Sampler:
         return Sampler(history)
@@ -297,7 +313,8 @@ class Backend:
         """The weighted sum of each token's experts, chosen by the router's `logits` and float32 `bias`."""
         chosen, shares = routing.choose(logits, bias)
         out = torch.zeros_like(x)
-        for expert in chosen.unique().tolist():
+        chosen = chosen - experts.first
+        for expert in sorted(set(chosen.unique().tolist()).intersection(range(len(experts.firsts)))):
             tokens, ranks = torch.where(chosen == expert)
             result = self.gated_mlp(x[tokens], experts.firsts[expert], experts.seconds[expert], kind)
             out[tokens] += result * shares[tokens, ranks, None]

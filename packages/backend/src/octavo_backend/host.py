@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -13,11 +14,7 @@ ROOT = Path("/")
 
 def usable_cores(root: Path = ROOT) -> int:
     """Physical cores within the affinity mask, or the cgroup's quota if that is less."""
-    if hasattr(os, "sched_getaffinity"):
-        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    else:
-        cores = psutil.cpu_count(logical=False) or 1
+    cores = len(_cores(root)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1
     for group in _cgroups(root, "cpu"):
         version_1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         quota, _, period = (_read(group / "cpu.max") or version_1).partition(" ")
@@ -25,6 +22,24 @@ def usable_cores(root: Path = ROOT) -> int:
             # Rounded down, because threads that spin past the quota get the whole group throttled.
             cores = min(cores, max(math.floor(int(quota) / int(period)), 1))
     return cores
+
+
+def share_cores(parts: int, threads: int, root: Path = ROOT) -> list[set[int]] | None:
+    """CPUs for each of `parts` processes, a NUMA node after another. None unless each thread gets a core."""
+    if not hasattr(os, "sched_getaffinity") or len(cores := _cores(root)) < parts * threads:
+        return None
+    ends = [len(cores) * part // parts for part in range(parts + 1)]
+    return [set().union(*cores[first:end]) for first, end in pairwise(ends)]
+
+
+def _cores(root: Path) -> list[set[int]]:
+    """The usable CPUs of each physical core, by NUMA node."""
+    cores: dict[tuple[str, str], set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((link.name for link in folder.glob("node[0-9]*")), "")
+        cores.setdefault((node, _read(folder / "topology/thread_siblings_list") or str(cpu)), set()).add(cpu)
+    return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
 
 
 def free_memory(root: Path = ROOT) -> int:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from ctypes import Array
 
 import numpy as np
 import torch
@@ -11,12 +12,14 @@ from torch import Tensor
 from octavo_backend.backend import Activation, Backend, Experts, LowRank, Norm, Weight
 from octavo_backend.cpu import integers, library
 from octavo_backend.cpu.cache import CpuCache
+from octavo_backend.cpu.group import CpuGroup
 from octavo_backend.cpu.library import ACTIVATIONS, DTYPES, MOST_EXPERTS, PANEL, Packed, Router, address, view
 from octavo_backend.cpu.memory import Arena
 from octavo_backend.cpu.packed import CpuPackedAttention
 from octavo_backend.cpu.rotated import quantize
 from octavo_backend.cpu.runtime import Runtime
 from octavo_backend.cpu.sampler import CpuSampler
+from octavo_backend.group import Meeting
 from octavo_backend.quantized import Quantized, Scheme
 from octavo_backend.routing import Routing
 from octavo_protocol import ErrorCode, KVLayout, OctavoError
@@ -71,6 +74,9 @@ class CpuBackend(Backend):
 
     def packed_attention(self, tokens: int, dtype: torch.dtype) -> CpuPackedAttention:
         return CpuPackedAttention(self._runtime, tokens, dtype)
+
+    def group(self, meeting: Meeting) -> CpuGroup:
+        return CpuGroup(meeting, self._runtime, self._padded)
 
     def sampler(self, history: Tensor) -> CpuSampler:
         return CpuSampler(self._runtime, history)
@@ -191,13 +197,14 @@ class CpuBackend(Backend):
         bias: Tensor | None,
         kind: Activation,
     ) -> Tensor:
-        count, second = len(experts.firsts), experts.seconds[0]
-        if not routing.fits(count) or logits.shape != (len(x), count) or x.shape[1] != second.outputs:
+        count, second = logits.shape[1], experts.seconds[0]
+        fits = routing.fits(count) and experts.first + len(experts.firsts) <= count <= MOST_EXPERTS
+        if not fits or len(logits) != len(x) or x.shape[1] != second.outputs:
             raise ValueError(
                 f"{routing} and these tensors do not fit {count} experts of {second.outputs} inputs"
             )
         router = Router(**vars(routing), bias=address(bias, torch.float32))
-        weights = [(Packed * count)(*map(_packed, side)) for side in (experts.firsts, experts.seconds)]
+        weights = [_expert_table(side, experts.first, count) for side in (experts.firsts, experts.seconds)]
         widths = (second.outputs, second.inputs, second.outputs)
         buffers = [
             *(self._padded(len(x) * routing.top_k, width) for width in widths),
@@ -279,6 +286,15 @@ class CpuBackend(Backend):
             self._native.octavo_activate, len(x), view(x), factor, ACTIVATIONS[kind], view(out)
         )
         return out
+
+
+def _expert_table(weights: Sequence[Weight], first: int, count: int) -> Array[Packed]:
+    """Another rank's expert has a shape and no data."""
+    absent = _packed(weights[0])
+    absent.data = None
+    table = (Packed * count)(*[absent] * count)
+    table[first : first + len(weights)] = list(map(_packed, weights))
+    return table
 
 
 def _in_whole_panels(matrices: Sequence[Tensor | Quantized]) -> Sequence[Tensor | Quantized]:

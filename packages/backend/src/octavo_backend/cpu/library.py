@@ -58,6 +58,10 @@ class Attention(ctypes.Structure):
     _fields_ = _fields((c_float, "scale soft_cap"), (c_int32, "window"), (ctypes.POINTER(c_float), "slopes"))
 
 
+class Exchange(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "memory"), (c_int64, "slot_bytes"), (c_int32, "rank size"))
+
+
 class Router(ctypes.Structure):
     _fields_ = _fields(
         (c_int32, "top_k normalize sigmoid groups top_groups group_score"),
@@ -131,6 +135,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "clamp": (None, c_void_p, _VIEW, c_float),
     "soft_cap": (None, c_void_p, _VIEW, c_float),
     "add": (None, c_void_p, _VIEW, _VIEW, _VIEW),
+    "exchange_sum": (None, c_void_p, ctypes.POINTER(Exchange), _VIEW, c_int32, _VIEW),
+    "exchange_abort": (None, ctypes.POINTER(Exchange)),
     "plan_new": (c_void_p, c_int32, c_int32, c_void_p, c_int64),
     "plan_free": (None, c_void_p),
     "plan_update": (None, c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_void_p),

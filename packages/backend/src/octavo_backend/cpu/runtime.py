@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -24,14 +25,15 @@ class Runtime:
             )
         free_with(self, self.native.octavo_pool_free, self._pool)
         self._scratch = Scratch()
-        self._recording: int | None = None
+        self._recording: list[Callable[[int], object]] | None = None
+        self._program = 0  # The recording's last piece.
 
     def empty(self, *shape: int) -> Tensor:
         return self._scratch.empty(*shape)
 
     def launch(self, op: Callable[..., None], rows: int, *arguments: Any) -> None:
         if self._recording:
-            op(self._recording, *arguments)
+            op(self._program, *arguments)
             return
         program = self.native.octavo_program_new(self._pool)
         try:
@@ -40,8 +42,15 @@ class Runtime:
         finally:
             self.native.octavo_program_free(program)
 
+    def interrupt(self, rows: int, action: Callable[[int], object]) -> None:
+        """Python, in the order of the ops. A recording is cut here, and replayed in pieces."""
+        if self._recording is None:
+            action(rows)
+        else:
+            self._recording += [action, self._new_piece()]
+
     def capture(self, step: Callable[[], Tensor]) -> Callable[[int], Tensor]:
-        program = self._recording = self.native.octavo_program_new(self._pool)
+        pieces = self._recording = [self._new_piece()]
         # The recording has buffers of its own, as later ops must not be given the same ones.
         scratch, self._scratch = self._scratch, Scratch()
         try:
@@ -55,13 +64,19 @@ class Runtime:
         def replay(rows: int) -> Tensor:
             if not 0 < rows <= most:
                 raise ValueError(f"{rows} rows were asked of a step captured with {most}")
-            self.native.octavo_program_run(program, rows)
+            for piece in pieces:
+                piece(rows)
             return result
 
-        # The program holds bare pointers into what these two own.
-        free_with(replay, lambda *_: None, step, scratch)
-        free_with(replay, self.native.octavo_program_free, program)
+        # The programs hold bare pointers into what these own.
+        free_with(replay, lambda *_: None, self, step, scratch)
         return replay
+
+    def _new_piece(self) -> Callable[[int], object]:
+        self._program = self.native.octavo_program_new(self._pool)
+        piece = partial(self.native.octavo_program_run, self._program)
+        free_with(piece, self.native.octavo_program_free, self._program)
+        return piece
 
 
 def free_with(owner: object, free: Callable[..., None], *arguments: object) -> None:

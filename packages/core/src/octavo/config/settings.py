@@ -19,6 +19,7 @@ DEFAULT_DISK_CACHE_SIZE = 16 << 30
 
 Secret = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]
 Seconds = Annotated[float, Field(gt=0, le=3600)]
+Ranks = Annotated[int, Field(ge=1, le=256)]
 Hosts = Annotated[
     tuple[Annotated[str, Field(pattern=r"^([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?$")], ...],
     BeforeValidator(lambda hosts: hosts.split(",") if isinstance(hosts, str) else hosts),
@@ -56,7 +57,7 @@ class EngineSettings(BaseModel):
     pooling: Literal["mean", "cls", "max", "last"] | None = None
     """mean, cls, max or last: how an embedding is pooled. Default: as the model's files say."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Default: the cores that this process may really use."""
+    """For each rank. Default: its share of the cores that this process may really use."""
     kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
     """int8 or fp8 halves the bytes of a token's KV. auto is the model's dtype."""
     kv_cache_size: Annotated[ByteSize, Field(gt=0)] | None = None
@@ -71,6 +72,16 @@ class EngineSettings(BaseModel):
     """Most answers waiting beyond max_running; more are refused. Default: 4096 in a server, else no limit."""
     speculate: Annotated[str, Field(min_length=1)] | None = None
     """What guesses the next tokens: ngram, or a draft model's or EAGLE head's name or folder."""
+    tensor_parallel: Ranks = 1
+    """Ranks that divide each layer."""
+    pipeline_parallel: Ranks = 1
+    """Stages, each with a run of the layers."""
+    expert_parallel: Ranks = 1
+    """Sets into which ranks divide the experts. There are as many ranks as the product of these three."""
+    launcher: Literal["local", "ray"] = "local"
+    """Where the other ranks run: local (on this host), or ray (in a Ray cluster)."""
+    rank_timeout: Seconds = 10.0
+    """Most seconds that a rank may be silent. A step may take ten times as long."""
     scheduler: str = "priority"
     """priority (first come among equals), fcfs, or a plugin's name."""
     kv_store: str = "paged"
@@ -117,6 +128,10 @@ class EngineSettings(BaseModel):
     """Most seconds for fetching a request's images."""
 
     @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel * self.expert_parallel
+
+    @property
     def adapters(self) -> list[tuple[str, str]]:
         return [pair.partition("=")[::2] for pair in self.lora]
 
@@ -125,7 +140,11 @@ class EngineSettings(BaseModel):
         return (self.disk_cache_size or DEFAULT_DISK_CACHE_SIZE) if self.disk_cache else 0
 
     @model_validator(mode="after")
-    def _check_disk_cache(self) -> Self:
+    def _check_together(self) -> Self:
         if self.disk_cache_size and not self.disk_cache:
             raise ValueError("disk_cache_size is set, but no disk_cache. Name a folder for it.")
+        if self.launcher != "local" and self.ranks == 1:
+            raise ValueError(
+                "launcher is set, but there is one rank. Set tensor_parallel or pipeline_parallel."
+            )
         return self

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from octavo.config import plugins
@@ -11,6 +13,9 @@ from octavo.engine.blocks import BlockTables
 from octavo.engine.engine import Engine
 from octavo.engine.loading import choose_dtype, choose_kv_dtype, load_model
 from octavo.engine.messages import EngineInfo
+from octavo.engine.parallel.ranks import Ranks
+from octavo.engine.parallel.runner import ParallelRunner
+from octavo.engine.parallel.storage import RanksMemory
 from octavo.engine.policy import Policy
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Scheduler
@@ -25,6 +30,7 @@ from octavo.models.config import read_config
 from octavo.models.groups import LayerGroups
 from octavo.models.quantized.formats import check_checkpoint
 from octavo.models.quantized.quantizer import check_scheme
+from octavo.models.spec import DecoderSpec
 from octavo_backend import Backend
 from octavo_kv_cache import BlockPool
 
@@ -32,7 +38,11 @@ log = logging.getLogger(__name__)
 
 
 def build_engine(
-    folder: Path, settings: EngineSettings, backend: Backend, on_layer: Callable[[], None] = lambda: None
+    folder: Path,
+    settings: EngineSettings,
+    backend: Backend,
+    on_layer: Callable[[], None],
+    new_ranks: Callable[[DecoderSpec | None], Ranks],
 ) -> Engine:
     """`on_layer` is called as the weights load, and may raise to give up."""
     policy = plugins.load_plugin(plugins.SCHEDULERS, settings.scheduler, "scheduler")()
@@ -42,9 +52,13 @@ def build_engine(
     quantization = check_checkpoint(folder, settings) or settings.quantize
     dtype, digest = choose_dtype(config, settings.dtype), WeightsDigest(folder, settings)
     kv_dtype = choose_kv_dtype(backend, dtype, settings.kv_cache_dtype)
-    model, context = load_model(folder, config, spec, settings, backend, on_layer)
-    backend, groups = model.backend, group_layers(model, context, settings)
-    layout = replace(model.spec.kv_layout(backend.block_size, kv_dtype), layers=groups.size)
+    ranks = new_ranks(spec) if settings.ranks > 1 else None
+    with ranks.loading(folder, on_layer) if ranks else nullcontext() as place:
+        part = (place.shard, place.across) if place else None
+        model, context = load_model(folder, config, spec, settings, backend, on_layer, part)
+    backend, shape = model.backend, spec or model.spec
+    groups = group_layers(shape, context, settings)
+    layout = replace(shape.kv_layout(backend.block_size, kv_dtype), layers=groups.size)
     info = EngineInfo(
         device=backend.name,
         kernels=backend.kernels,
@@ -64,19 +78,25 @@ def build_engine(
         numerics_id=numerics_id(backend, dtype, settings),
     )
     model, proposer = load_proposer(folder, model, info, settings, on_layer)
-    with trial_step(model, info, groups):
-        info = size_cache(info, groups, settings.kv_cache_size, backend)
+    kind = partial(ParallelRunner, ranks, place) if ranks and place else Runner
+    new_runner = partial(kind, model, groups=groups)
+    with trial_step(backend, info, new_runner):
+        info = size_cache(
+            info, groups, settings.kv_cache_size, RanksMemory(ranks, backend) if ranks else backend
+        )
     _report(info, backend.threads, quantization)
-    scheduler = _scheduler(info, groups, new_pool(info.kv_blocks), policy)
-    runner = Runner(model, info, groups)
+    scheduler = _scheduler(info, groups, new_pool(info.kv_blocks), policy, settings.pipeline_parallel)
+    runner, depth = new_runner(info), settings.pipeline_parallel if ranks else backend.steps_in_flight
     if backend.warms_up:
         runner.warm_up()
     if proposer:
-        return SpeculativeEngine(info, scheduler, runner, backend.steps_in_flight, Pacer(proposer))
-    return Engine(info, scheduler, runner, backend.steps_in_flight)
+        return SpeculativeEngine(info, scheduler, runner, depth, Pacer(proposer))
+    return Engine(info, scheduler, runner, depth)
 
 
-def _scheduler(info: EngineInfo, groups: LayerGroups, pool: BlockPool, policy: Policy) -> Scheduler:
+def _scheduler(
+    info: EngineInfo, groups: LayerGroups, pool: BlockPool, policy: Policy, stages: int
+) -> Scheduler:
     size, chunk = info.kv_layout.block_size, info.max_batch_tokens
     return Scheduler(
         WindowedTables(pool, size, groups.windows, chunk) if any(groups.windows) else BlockTables(pool, size),
@@ -84,6 +104,7 @@ def _scheduler(info: EngineInfo, groups: LayerGroups, pool: BlockPool, policy: P
         identity=f"{info.weights_id} {info.numerics_id}" + (f" {groups}" if info.kv_groups > 1 else ""),
         max_running=info.max_running,
         max_batch_tokens=chunk,
+        stages=stages,
     )
 
 

@@ -29,7 +29,7 @@ class Engine:
     def step(self) -> list[Update]:
         batch = self.scheduler.schedule()
         updates = self._start(batch) if batch else []
-        return updates + self._settle(keep=self._depth - 1 if batch else 0)
+        return updates + self._settle(keep=self._depth - 1 if batch else max(len(self._pending) - 1, 0))
 
     def _start(self, batch: Batch) -> list[Update]:
         updates: list[Update] = []
@@ -49,7 +49,7 @@ class Engine:
         guided = [
             (span, seq, seq.guide) for span, seq in enumerate(sequences) if seq.guide and batch.draws[span]
         ]
-        if guided:
+        if any(len(seq.tokens) < batch.starts[span] + batch.counts[span] for span, seq, _ in guided):
             updates += self._settle(keep=0)  # A mask depends on the token before it.
         masks = {}
         for span, sequence, guide in guided:

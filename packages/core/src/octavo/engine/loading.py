@@ -14,12 +14,17 @@ from octavo.models.checkpoint import Checkpoint, RandomTensors
 from octavo.models.decoder import Decoder
 from octavo.models.loader import load_decoder
 from octavo.models.model import Model
+from octavo.models.parallel.decoder import load_shard
+from octavo.models.parallel.shard import Shard
 from octavo.models.quantized.quantizer import Quantizer
 from octavo.models.rope import longest_context
 from octavo.models.spec import DecoderSpec, Shape
 from octavo.models.weights import Modules
-from octavo_backend import Backend
+from octavo_backend import Backend, Group
 from octavo_protocol import ErrorCode, OctavoError
+
+Part = tuple[Shard, Group | None]
+"""What one of several ranks loads, and the ranks of its stage."""
 
 
 def load_model(
@@ -29,6 +34,7 @@ def load_model(
     settings: EngineSettings,
     backend: Backend,
     on_layer: Callable[[], None],
+    part: Part | None = None,
 ) -> tuple[Model, int]:
     """The model, and the context that it was loaded for."""
     dtype = choose_dtype(config, settings.dtype)
@@ -36,7 +42,9 @@ def load_model(
         model = _fallback(folder, config, settings, backend, dtype)
         return model, _wanted_context(model.spec, model.spec.max_positions, settings.max_context)
     context = _wanted_context(spec, longest_context(config, spec.max_positions), settings.max_context)
-    model = load_native(folder, config, spec, settings, backend, getattr(torch, dtype), context, on_layer)
+    model = load_native(
+        folder, config, spec, settings, backend, getattr(torch, dtype), context, on_layer, part
+    )
     return model, context
 
 
@@ -49,21 +57,28 @@ def load_native(
     dtype: torch.dtype,
     context: int,
     on_layer: Callable[[], None],
+    part: Part | None = None,
 ) -> Decoder:
     backend.enter_thread()
-    tensors = RandomTensors(backend.device) if settings.load_format == "random" else Checkpoint(folder)
+    tensors = (
+        RandomTensors(backend.device) if settings.load_format == "random" else Checkpoint(folder, bool(part))
+    )
     quantizer = Quantizer(settings.quantize, spec)
-    _check_fit(quantizer.weight_bytes(backend, spec, dtype, tensors.quantized_bytes), backend)
+    _check_fit(
+        quantizer.weight_bytes(backend, spec, dtype, tensors.quantized_bytes) // settings.ranks, backend
+    )
     with _progress_bar() as bar:
-        task = bar.add_task("Loading", total=len(spec.layers))
+        task = bar.add_task("Loading", total=len(part[0].layers if part else spec.layers))
 
         def advance() -> None:
             bar.advance(task)
             on_layer()
 
-        return load_decoder(
-            config, spec, Modules(tensors, backend, dtype, quantizer=quantizer), context, advance
-        )
+        modules = Modules(tensors, backend, dtype, quantizer=quantizer)
+        if part:
+            most_tokens = settings.max_batch_tokens or backend.default_batch_tokens
+            return load_shard(config, *part, modules, context, most_tokens, advance)
+        return load_decoder(config, spec, modules, context, advance)
 
 
 def _fallback(folder: Path, config: Any, settings: EngineSettings, chosen: Backend, dtype: str) -> Model:
@@ -124,5 +139,6 @@ def _check_fit(weight_bytes: int, backend: Backend) -> None:
         raise OctavoError(
             ErrorCode.RESOURCE_EXHAUSTED,
             f"the weights need {weight_bytes:,} bytes and {free:,} are free. "
-            "Free some memory, use --quantize or a 16-bit --dtype, or choose a smaller model.",
+            "Free some memory, use --quantize, a 16-bit --dtype or more ranks, "
+            "or choose a smaller model.",
         )

@@ -24,7 +24,7 @@ class Maintenance:
     ) -> None:
         self._scheduler = engine.scheduler
         self._settings = settings
-        self._variants = engine.runner.variants
+        self._runner = engine.runner
         self._inbox = inbox
         self._deliver = deliver
 
@@ -32,7 +32,7 @@ class Maintenance:
         """Steps go on while its files are read."""
 
         def install(lora: Lora) -> None:
-            self._variants.load(order.key, lora)
+            self._runner.load_adapter(order.key, lora)
             self._deliver(Done(order.key, lora.digest))
 
         def read() -> None:
@@ -45,17 +45,18 @@ class Maintenance:
 
     def update_weights(self, order: UpdateWeights) -> None:
         def update() -> None:
-            old = self._variants.model
-            if not isinstance(old, Decoder) or self._settings.role != "both":
+            old = self._runner.variants.model
+            if not isinstance(old, Decoder) or self._settings.role != "both" or self._settings.ranks > 1:
                 raise OctavoError(
                     ErrorCode.NOT_IMPLEMENTED,
-                    "only a native family takes new weights, and not in a split. Load the model anew.",
+                    "only a native family takes new weights, on one rank and not in a split. "
+                    "Load the model anew.",
                 )
             if old.spec.takes_images:
                 raise OctavoError(
                     ErrorCode.NOT_IMPLEMENTED, "an image encoder takes no new weights. Load the model anew."
                 )
-            self._variants.replace_model(reload_decoder(old, order.source, self._settings))
+            self._runner.variants.replace_model(reload_decoder(old, order.source, self._settings))
             # Under a new name, no block of the old weights is found again, in whatever tier it lies.
             self._scheduler.identity = secrets.token_hex()
             self._scheduler.tables.pool.forget()

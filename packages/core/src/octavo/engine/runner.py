@@ -1,8 +1,8 @@
 """Runs the scheduler's batches on a backend."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import cast
+from typing import Protocol, cast
 
 import numpy as np
 import torch
@@ -15,8 +15,19 @@ from octavo.engine.messages import EngineInfo, Score, Submit
 from octavo.engine.replay import Replayed
 from octavo.engine.variants import Variants
 from octavo.models.groups import GroupedCache, LayerGroups
+from octavo.models.lora import Lora
 from octavo.models.model import Model
 from octavo_backend import PagedCache, Readout, SamplingRule, Spans
+
+
+class Storage(Protocol):
+    """What transfers need of the KV cache."""
+
+    dtype: torch.dtype
+
+    def export_blocks(self, blocks: Sequence[int]) -> Tensor: ...
+
+    def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None: ...
 
 
 class _Passes:
@@ -51,6 +62,7 @@ class Runner:
         self.cache = allocate(info.kv_blocks + 1)
         if groups and len(groups.windows) > 1:
             self.cache = GroupedCache(groups, [self.cache, *(allocate(1) for _ in groups.windows[1:])])
+        self.storage: Storage = self.cache
         integers = partial(torch.zeros, dtype=torch.int32, device=backend.device)
         # Drawn tokens go from the sampler to the next step through this, without a visit to the host.
         self._row_length = info.max_context + 1
@@ -68,24 +80,40 @@ class Runner:
     def warm_up(self, only_largest: bool = False) -> None:
         """Runs steps of nothing but padding, for a backend that `warms_up`."""
         self.cache.plan(Spans(*np.zeros((3, 0), np.int32)))
-        passes = self.variants.plain
-        self.hidden = passes.body.warm_up(only_largest)
-        self.sampler.warm_up(passes.head(self.hidden, self.logit_rows).warm_up(only_largest))
+        self.hidden = self.variants.plain.body.warm_up(only_largest)
+        self._warm_up_head(only_largest)
 
     def forward(self, batch: Batch) -> None:
-        self._apply_changes(batch)
-        rows, starts, counts = np.array([batch.rows, batch.starts, batch.counts], np.int32)
-        ends = counts.cumsum(dtype=np.int32)
-        tokens = int(ends[-1])
-        positions = np.arange(tokens, dtype=np.int32) + (starts + counts - ends).repeat(counts)
-        self._token_rows = rows.repeat(counts)
-        places = self._token_rows.astype(np.int64) * self._row_length + positions
-        self._backend.take(self._flat_history, places, self._ids)
+        self.apply(batch)
+        self.run(batch)
+
+    def apply(self, batch: Batch) -> None:
+        """Takes in what has changed in the rows. That may be done while earlier steps have yet to run."""
+        for row, submit, choice in batch.joins:
+            params = submit.request.sampling
+            self.sampler.assign(row, _rule(submit, choice))
+            self.variants.assign(row, submit.adapter)
+            self._top_counts[row] = (params.prompt_logprobs or 0, params.logprobs or 0)
+        for row, position, tokens in batch.new_tokens:
+            self._backend.put(np.array(tokens, np.int32), self._history[row, position:])
+        for row, first, blocks in batch.new_blocks:
+            self.cache.assign(row, first, blocks)
+
+    def run(self, batch: Batch, ids: NDArray[np.int32] | None = None) -> None:
+        """The tokens come from the rows' history, unless they are given."""
+        if batch.copies:
+            self.cache.copy(batch.copies)
+        spans, self._token_rows, positions = lay_out(batch)
+        tokens = len(positions)
+        if ids is None:
+            self._read_ids(self._token_rows, positions, self._ids)
+        else:
+            self._backend.put(ids, self._ids)
         passes, with_images = self.variants.choose(self._token_rows), None
         if self.images:
             positions, with_images = self.images.arrange(passes.model, batch, positions)
         self._backend.put(positions, self._positions)
-        self.cache.plan(Spans(rows, starts, counts))
+        self.cache.plan(spans)
         if with_images:
             self.hidden = with_images.forward(self._ids[:tokens], self._positions[:tokens], self.cache)
         else:
@@ -125,18 +153,25 @@ class Runner:
         self._backend.take(self.hidden, chosen, *head.buffers)
         return head(len(places))
 
-    def _apply_changes(self, batch: Batch) -> None:
-        for row, submit, choice in batch.joins:
-            params = submit.request.sampling
-            self.sampler.assign(row, _rule(submit, choice))
-            self.variants.assign(row, submit.adapter)
-            self._top_counts[row] = (params.prompt_logprobs or 0, params.logprobs or 0)
-        for row, position, tokens in batch.new_tokens:
-            self._backend.put(np.array(tokens, np.int32), self._history[row, position:])
-        for row, first, blocks in batch.new_blocks:
-            self.cache.assign(row, first, blocks)
-        if batch.copies:
-            self.cache.copy(batch.copies)
+    def load_adapter(self, key: int, lora: Lora) -> None:
+        self.variants.load(key, lora)
+
+    def drop_adapter(self, key: int) -> None:
+        self.variants.drop(key)
+
+    def _warm_up_head(self, only_largest: bool) -> None:
+        self.sampler.warm_up(self.variants.plain.head(self.hidden, self.logit_rows).warm_up(only_largest))
+
+    def _read_ids(self, rows: NDArray[np.int32], positions: NDArray[np.int32], out: Tensor) -> None:
+        self._backend.take(self._flat_history, rows.astype(np.int64) * self._row_length + positions, out)
+
+
+def lay_out(batch: Batch) -> tuple[Spans, NDArray[np.int32], NDArray[np.int32]]:
+    """The spans, and each of their tokens' row and position."""
+    rows, starts, counts = np.array([batch.rows, batch.starts, batch.counts], np.int32)
+    ends = counts.cumsum(dtype=np.int32)
+    positions = np.arange(ends[-1], dtype=np.int32) + (starts + counts - ends).repeat(counts)
+    return Spans(rows, starts, counts), rows.repeat(counts), positions
 
 
 def _rule(submit: Submit, choice: int) -> SamplingRule:

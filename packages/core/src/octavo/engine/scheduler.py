@@ -21,13 +21,21 @@ from octavo_protocol import OctavoError
 
 class Scheduler:
     def __init__(
-        self, tables: BlockTables, policy: Policy, *, identity: str, max_running: int, max_batch_tokens: int
+        self,
+        tables: BlockTables,
+        policy: Policy,
+        *,
+        identity: str,
+        max_running: int,
+        max_batch_tokens: int,
+        stages: int = 1,
     ) -> None:
         """`identity` names the weights and numerics, for the blocks' hashes."""
         self.tables = tables
         self.identity = identity
         self.gate = Gate()
         self._policy = policy
+        self._stages = stages
         self._budget = max_batch_tokens
         self._free_rows = list(reversed(range(max_running)))
 
@@ -103,6 +111,9 @@ class Scheduler:
             if place == len(running):
                 break
             sequence = running[place]
+            if self._stages > 1 and self._sits_out(sequence, batch):
+                place += 1
+                continue
             start, end = sequence.computed, sequence.length
             if end > sequence.last_needed or end - start > budget:  # Rare, and min() is slow.
                 end = min(sequence.last_needed, start + budget)
@@ -171,6 +182,13 @@ class Scheduler:
 
     def audit(self) -> None:
         self.tables.pool.audit(filter(None, sequence.blocks) for sequence in self._running + self._retired)
+
+    def _sits_out(self, sequence: Sequence, batch: Batch) -> bool:
+        """A pipeline's first stage needs a token to be known, and each stage needs a share of the answers."""
+        if sequence.length > len(sequence.tokens):
+            return True
+        is_answering = sequence.computed >= sequence.prompt_length
+        return is_answering and len(batch.rows) * self._stages >= len(self._running)
 
     def _run(self, sequence: Sequence, start: int, end: int, batch: Batch) -> None:
         draws = end == sequence.length

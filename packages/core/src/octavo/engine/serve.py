@@ -33,6 +33,7 @@ from octavo.engine.messages import (
     UpdateWeights,
     Vocabulary,
 )
+from octavo.engine.parallel.ranks import Ranks
 from octavo.engine.pooling.build import build_pooling_engine
 from octavo.engine.transfer.transfers import Transfers
 from octavo_backend import Backend
@@ -62,7 +63,8 @@ def serve(
                     for outputs in pooling.step(commands):
                         deliver(outputs)
                 return
-            engine = build_engine(folder, settings, backend, give_up_if_closed)
+            ranks = partial(Ranks, settings=settings, backend=backend, cleanup=cleanup, on_failure=deliver)
+            engine = build_engine(folder, settings, backend, give_up_if_closed, ranks)
             if engine.info.takes_images:
                 from octavo.engine.images.attach import attach_images
 
@@ -126,7 +128,7 @@ def _apply(
         case LoadAdapter():
             maintenance.load_adapter(command)
         case DropAdapter(key):
-            engine.runner.variants.drop(key)
+            engine.runner.drop_adapter(key)
         case UpdateWeights():
             maintenance.update_weights(command)
         case Call(action):

@@ -2,30 +2,41 @@
 
 import logging
 from dataclasses import replace
+from typing import Protocol
 
 from octavo.config.settings import EngineSettings
 from octavo.engine.messages import EngineInfo
 from octavo.engine.windows import context_that_fits, most_blocks
 from octavo.models.groups import LayerGroups
-from octavo.models.model import Model
-from octavo_backend import Backend
+from octavo.models.spec import DecoderSpec, Shape
 from octavo_protocol import ErrorCode, OctavoError
 
 log = logging.getLogger(__name__)
 
 
-def group_layers(model: Model, context: int, settings: EngineSettings) -> LayerGroups:
-    # Inexact KV travels token by token, with all layers, and transformers' layers know nothing of groups.
-    keeps_all = settings.allow_inexact_kv or model.implementation != "native"
-    windows = (layer.attention.window or context for layer in model.spec.layers)
-    return LayerGroups.of([None if keeps_all or window >= context else window for window in windows])
+class Memory(Protocol):
+    """A backend's, or that of all of the ranks."""
+
+    def free_memory(self) -> int: ...
+
+    def default_cache_bytes(self, one_context: int) -> int: ...
 
 
-def size_cache(info: EngineInfo, groups: LayerGroups, setting: int | None, backend: Backend) -> EngineInfo:
+def group_layers(spec: Shape, context: int, settings: EngineSettings) -> LayerGroups:
+    windows = [
+        window if (window := layer.attention.window) and window < context else None for layer in spec.layers
+    ]
+    # Inexact KV travels by token, transformers' layers know nothing of groups, and stages would cut them.
+    is_cut = settings.pipeline_parallel > 1 and len(set(windows)) > 1
+    keeps_all = settings.allow_inexact_kv or not isinstance(spec, DecoderSpec) or is_cut
+    return LayerGroups.of([None] * len(windows) if keeps_all else windows)
+
+
+def size_cache(info: EngineInfo, groups: LayerGroups, setting: int | None, memory: Memory) -> EngineInfo:
     """Sets `kv_blocks`, and lowers `max_context` to what they hold."""
     size, block_bytes, chunk = info.kv_layout.block_size, info.kv_layout.block_bytes, info.max_batch_tokens
     one_context = most_blocks(groups.windows, info.max_context, size, chunk) * block_bytes
-    blocks = _cache_bytes(setting, one_context, info.kv_groups * block_bytes, backend) // block_bytes
+    blocks = _cache_bytes(setting, one_context, info.kv_groups * block_bytes, memory) // block_bytes
     context = context_that_fits(groups.windows, blocks, size, chunk, info.max_context)
     if context < info.max_context:
         log.warning(
@@ -36,15 +47,15 @@ def size_cache(info: EngineInfo, groups: LayerGroups, setting: int | None, backe
     return replace(info, kv_blocks=blocks, max_context=context)
 
 
-def _cache_bytes(setting: int | None, one_context: int, least: int, backend: Backend) -> int:
-    if setting and setting > (free := backend.free_memory()):
+def _cache_bytes(setting: int | None, one_context: int, least: int, memory: Memory) -> int:
+    if setting and setting > (free := memory.free_memory()):
         raise OctavoError(
             ErrorCode.RESOURCE_EXHAUSTED,
             f"kv_cache_size is {setting:,} bytes and {free:,} are free beside the weights. Lower it.",
             "kv_cache_size",
         )
     # A tiny model's blocks are so small that the default size would hold millions of them.
-    size = setting or min(backend.default_cache_bytes(one_context), max(one_context, least << 17))
+    size = setting or min(memory.default_cache_bytes(one_context), max(one_context, least << 17))
     if size < least:
         raise OctavoError.invalid(
             f"a KV cache of {size:,} bytes is less than one block of {least:,}. Raise --kv-cache-size.",

@@ -1,26 +1,27 @@
 """A step of the largest size, run before the cache is sized, so that the cache can take all that is left."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from octavo.engine.messages import EngineInfo
 from octavo.engine.runner import Runner
-from octavo.models.groups import LayerGroups
-from octavo.models.model import Model
+from octavo_backend import Backend
 from octavo_protocol import ErrorCode, OctavoError
 
 
 @contextmanager
-def trial_step(model: Model, info: EngineInfo, groups: LayerGroups) -> Iterator[None]:
+def trial_step(
+    backend: Backend, info: EngineInfo, new_runner: Callable[[EngineInfo], Runner]
+) -> Iterator[None]:
     """Inside, a runner holds all the memory that one needs beside its cache."""
-    if not model.backend.warms_up:
+    if not backend.warms_up:
         yield
         return
-    free = model.backend.free_memory()
+    free = backend.free_memory()
     try:
-        runner = Runner(model, info, groups)
+        runner = new_runner(info)
         runner.warm_up(only_largest=True)
     except torch.OutOfMemoryError:
         raise OctavoError(

@@ -23,7 +23,7 @@ class Variants(Generic[T]):
     def __init__(self, model: Model, info: EngineInfo, record: Callable[[Model], T]) -> None:
         """`record` makes what runs a variant. It is called again when the variant changes."""
         self._record = record
-        self._adapters: list[Adapter] = []  # By slot. An empty one is a free slot.
+        self._adapters: list[Adapter] = []  # By slot.
         self._slots: dict[int, int] = {}
         self._row_slots = np.full(info.max_running, -1, np.int32)
         self._step_slots = torch.zeros(info.max_batch_tokens, dtype=torch.int32, device=model.backend.device)
@@ -37,13 +37,12 @@ class Variants(Generic[T]):
 
     def load(self, key: int, lora: Lora) -> None:
         adapter = prepare_adapter(lora, self._decoder)
-        if {} not in self._adapters:
-            self._adapters.append({})
-        slot = self._slots[key] = self._adapters.index({})
-        self._adapters[slot], self._adapted = adapter, None
+        slot = self._slots[key] = min(set(range(len(self._slots) + 1)) - set(self._slots.values()))
+        self._adapters[slot : slot + 1], self._adapted = [adapter], None
 
     def drop(self, key: int) -> None:
-        self._adapters[self._slots.pop(key)], self._adapted = {}, None
+        if key in self._slots:
+            self._adapters[self._slots.pop(key)], self._adapted = {}, None
 
     def assign(self, row: int, adapter: AdapterId | None) -> None:
         # A request that was aborted before its row was assigned may have lost its adapter.

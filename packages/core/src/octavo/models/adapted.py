@@ -8,7 +8,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from octavo.models.decoder import Decoder
-from octavo.models.lora import Lora
+from octavo.models.lora import Lora, misfit
 from octavo.models.weights import Target
 from octavo_backend import Activation, Backend, LowRank, Weight
 from octavo_protocol import OctavoError
@@ -22,10 +22,7 @@ def prepare_adapter(lora: Lora, model: Decoder) -> Adapter:
     for module, (down, up) in lora.matrices.items():
         target = _target(model, module)
         if (shape := (len(up), down.shape[1])) != (wanted := (target.outputs, target.weight.inputs)):
-            raise OctavoError.invalid(
-                f"the adapter's {module} has shape {shape}, and the model's has {wanted}. "
-                "Use it with the model that it was trained on."
-            )
+            raise misfit(module, shape, wanted)
         matrices += [down, up if target.order is None else up[target.order]]
     weights = model.backend.prepare_adapter(matrices, model.dtype)
     return {

@@ -27,7 +27,7 @@ class Attention:
         heads = ops.linear(x, self.qkv).unflatten(1, (-1, spec.head_size))
         q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         if self.q_norm and self.k_norm:
-            q, k = _norm_heads(ops, q, self.q_norm), _norm_heads(ops, k, self.k_norm)
+            q, k = self._norms(ops, q, k, (self.q_norm, self.k_norm))
         if spec.qkv_limit:
             for part in (q, k, v):
                 ops.clamp(part, spec.qkv_limit)
@@ -38,6 +38,9 @@ class Attention:
         else:
             x = ops.rope_and_attend(cache, layer, (q, k, v), positions, self.rope, options)
         return ops.linear(x.flatten(1), self.out)
+
+    def _norms(self, ops: Backend, q: Tensor, k: Tensor, norms: tuple[Norm, Norm]) -> tuple[Tensor, Tensor]:
+        return _norm_heads(ops, q, norms[0]), _norm_heads(ops, k, norms[1])
 
 
 def _norm_heads(ops: Backend, x: Tensor, norm: Norm) -> Tensor:

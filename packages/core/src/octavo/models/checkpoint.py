@@ -39,7 +39,8 @@ class Tensors(Protocol):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, mapped: bool = False) -> None:
+        """If `mapped`, only the parts of a tensor that are used are read from a safetensors file."""
         self._readers: Readers = {}
         if not (files := [folder / name for name in weight_files(folder)]):
             raise OctavoError.invalid(
@@ -50,7 +51,7 @@ class Checkpoint:
         config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
         self._format = read_format(config)
         for file in files:
-            self._readers |= open_gguf(file, config) if file.suffix == ".gguf" else _readers(file)
+            self._readers |= open_gguf(file, config) if file.suffix == ".gguf" else _readers(file, mapped)
         self.quantized_bytes: dict[Scheme, int] | None = None
         """What the weights take, if they are quantized and can stay so."""
         if self._format and not self._format.why_widened:
@@ -142,9 +143,17 @@ class RandomTensors:
         return self.read(f"{module}.weight", outputs, inputs)
 
 
-def _readers(path: Path) -> Readers:
+def _readers(path: Path, mapped: bool) -> Readers:
     names, read = open_tensors(path)
+    if mapped and path.suffix == ".safetensors":
+        read = partial(_map_tensor, path)
     return {_current_name(name): partial(read, name) for name in names}
+
+
+def _map_tensor(path: Path, name: str) -> Tensor:
+    """A mapping of its own, so that its pages go with it."""
+    tensor: Tensor = safe_open(path, "pt").get_tensor(name)
+    return tensor
 
 
 def _current_name(name: str) -> str:

@@ -46,9 +46,7 @@ class Decoder:
     def forward(self, ids: Tensor, positions: Tensor, cache: PagedCache) -> Tensor:
         """A state for each token in the cache's plan, from which `logits` goes on."""
         ops, scale = self.backend, self.spec.residual_scale
-        residual = self._adjust(
-            ops.embed(ids, self.embedding), self.embedding_norm, self.spec.embedding_scale
-        )
+        residual = self._adjust(self._embed(ids), self.embedding_norm, self.spec.embedding_scale)
         if self.image_rows:
             residual[self.image_rows[0]] = self.image_rows[1].to(residual.dtype)
         x = ops.embed(positions, self.learned_positions) if self.learned_positions else None
@@ -89,10 +87,16 @@ class Decoder:
         return state
 
     def project(self, hidden: Tensor) -> Tensor:
-        logits = self._adjust(self.backend.logits(hidden, self.head), None, self.spec.logit_scale)
+        logits = self._adjust(self._head(hidden), None, self.spec.logit_scale)
         if self.spec.logit_cap:
             self.backend.soft_cap(logits, self.spec.logit_cap)
         return logits
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        return self.backend.embed(ids, self.embedding)
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        return self.backend.logits(hidden, self.head)
 
     def _mlp(self, layer: Layer, x: Tensor) -> Tensor:
         return self._adjust(layer.mlp(self.backend, x), layer.mlp_out_norm, self.spec.residual_scale)

@@ -63,6 +63,13 @@ def read_lora(folder: Path) -> Lora:
     return Lora(matrices, digest.hexdigest())
 
 
+def misfit(module: str, shape: tuple[int, ...], wanted: tuple[object, ...]) -> OctavoError:
+    return OctavoError.invalid(
+        f"the adapter's {module} has shape {shape}, and the model's has {wanted}. "
+        "Use it with the model that it was trained on."
+    )
+
+
 def _check_method(config: dict[str, Any]) -> None:
     if config.get("peft_type") != "LORA":
         raise _unsupported(f"is of the type {config.get('peft_type')!r}, not LORA")

@@ -68,11 +68,12 @@ def _mixture(spec: DecoderSpec, modules: Modules, experts: ExpertsSpec) -> Mixtu
         bias = modules.read(experts.router_bias, experts.count).to(modules.backend.device, torch.float32)
     # Routers are small, and a rounded score can choose another expert.
     wide = replace(modules, dtype=torch.float32)
+    own = modules.own_experts or range(experts.count)
     return Mixture(
         router=wide.prepare(wide.read(f"{experts.router}.weight", experts.count, hidden)),
         router_bias=bias,
         routing=experts.routing,
-        experts=modules.experts(_matrices(modules, experts, hidden)),
+        experts=replace(modules.experts(_matrices(modules, experts, own, hidden)), first=own.start),
         activation=spec.activation,
         shared=shared,
         shared_gate=wide.prepare(wide.read(f"{experts.shared_gate}.weight", 1, hidden))
@@ -81,14 +82,14 @@ def _mixture(spec: DecoderSpec, modules: Modules, experts: ExpertsSpec) -> Mixtu
     )
 
 
-def _matrices(modules: Modules, experts: ExpertsSpec, hidden: int) -> Iterable[Sequence[Matrix]]:
+def _matrices(modules: Modules, experts: ExpertsSpec, own: range, hidden: int) -> Iterable[Sequence[Matrix]]:
     size = experts.size
     if experts.stacked:
-        stacks = [modules.read(name, experts.count * size, hidden).split(size) for name in experts.matrices]
+        stacks = [modules.read(name, len(own) * size, hidden).split(size) for name in experts.matrices]
         plain = ((gate, up, down.T) for gate, up, down in zip(*stacks, strict=True))
         return (list(map(modules.narrow, experts.matrices, expert)) for expert in plain)
     gate, up, down = experts.matrices
-    each = (modules.under(experts.expert.format(index)) for index in range(experts.count))
+    each = (modules.under(experts.expert.format(index)) for index in own)
     return (
         (one.matrix(gate, size, hidden), one.matrix(up, size, hidden), one.matrix(down, hidden, size))
         for one in each

@@ -10,7 +10,7 @@ from octavo.config.settings import EngineSettings
 from octavo.models.checkpoint import Checkpoint, Tensors
 from octavo.models.config import read_config
 from octavo.models.decoder import Decoder
-from octavo.models.loader import assemble_decoder
+from octavo.models.loader import load_with_tables, ropes_of
 from octavo.models.quantized.formats import check_checkpoint
 from octavo.models.quantized.quantizer import Quantizer
 from octavo.models.weights import Modules
@@ -38,7 +38,8 @@ def reload_decoder(old: Decoder, source: Path | Mapping[str, Tensor], settings: 
             f"the new weights need {needed:,} bytes beside the old ones, and {free:,} are free. "
             "Start with a smaller kv_cache_size.",
         )
-    new = assemble_decoder(old.spec, Modules(tensors, backend, old.dtype, quantizer=quantizer), old.ropes)
+    modules = Modules(tensors, backend, old.dtype, quantizer=quantizer)
+    new = load_with_tables(old.spec, modules, dict(zip(ropes_of(old.spec), old.ropes, strict=True)))
     return replace(new, taps=old.taps)
 
 

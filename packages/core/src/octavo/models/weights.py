@@ -32,6 +32,8 @@ class Modules:
     transposed: bool = False
     quantizer: Quantizer = field(default_factory=Quantizer)
     targets: dict[str, Target] = field(default_factory=dict)
+    own_experts: range | None = None
+    """If ranks divide them."""
 
     def under(self, name: str, *, transposed: bool = False) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.", transposed=transposed)

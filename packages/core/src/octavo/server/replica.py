@@ -16,7 +16,9 @@ def main() -> None:
     if settings.threads is None:
         from octavo_backend.host import usable_cores
 
-        settings = settings.model_copy(update={"threads": max(usable_cores() // replicas, 1)})
+        settings = settings.model_copy(
+            update={"threads": max(usable_cores() // (replicas * settings.ranks), 1)}
+        )
     try:
         sys.exit(serve(model, settings, socket.socket(fileno=int(sys.argv[1]))))
     except OctavoError as error:

@@ -46,6 +46,8 @@ def load_proposer(
         if not is_head(written, stored):
             _check_vocabulary(folder, source, info.vocab_size)
             return model, _draft_model(source, model, info, settings, on_layer)
+        if settings.ranks > 1:
+            raise OctavoError(ErrorCode.NOT_IMPLEMENTED, "a head needs one rank. Use ngram or a draft model.")
         if is_random:
             raise OctavoError.invalid("a head cannot have random weights. Leave load_format out.")
         modules = Modules(

@@ -21,7 +21,7 @@ class Dock:
         self.pool = engine.scheduler.tables.pool
         self.layout = engine.info.kv_layout
         self.wire = Wire(self.layout, by_token)
-        self._cache = engine.runner.cache
+        self._cache = engine.runner.storage
         self._inbox = inbox
         self._unsettled: deque[tuple[int, Callable[[], object]]] = deque()
         self._counting = threading.Lock()

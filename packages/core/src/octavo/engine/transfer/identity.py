@@ -64,7 +64,9 @@ def numerics_id(backend: Backend, dtype: str, settings: EngineSettings) -> str:
         return "any"
     weights = f", {settings.quantize} weights" if settings.quantize else ""
     kv = f", {settings.kv_cache_dtype} KV" if settings.kv_cache_dtype != "auto" else ""
-    return f"{backend.name} ({backend.kernels}), {dtype}{weights}{kv}, octavo {version('octavo-core')}"
+    sizes = (settings.tensor_parallel, settings.expert_parallel)  # A pipeline changes no bit.
+    ranks = ", tensor_parallel {}, expert_parallel {}".format(*sizes) if max(sizes) > 1 else ""
+    return f"{backend.name} ({backend.kernels}), {dtype}{weights}{kv}{ranks}, octavo {version('octavo-core')}"
 
 
 def _sha256(path: Path) -> str:

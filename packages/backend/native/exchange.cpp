@@ -1,0 +1,53 @@
+// The sum of the ranks of one host, through memory that they share.
+//
+// Sums use two sets of slots in turn. A rank writes a set again only after the next sum's barrier, which every
+// rank reaches only once it has read that set.
+#include "program.h"
+
+namespace {
+
+std::atomic<uint64_t>& word(const Exchange& exchange, int index) {
+    return *reinterpret_cast<std::atomic<uint64_t>*>(exchange.memory + index * 128);
+}
+
+uint64_t sums_begun(const Exchange& exchange, int rank) { return word(exchange, rank).load(std::memory_order_acquire); }
+
+float* slot(const Exchange& exchange, uint64_t sum, int rank) {
+    return reinterpret_cast<float*>(exchange.memory + (1 + sum % 2 * exchange.size + rank) * exchange.slot_bytes);
+}
+
+void barrier(const Exchange& exchange) {
+    uint64_t sum = sums_begun(exchange, exchange.rank) + 1;
+    word(exchange, exchange.rank).store(sum, std::memory_order_release);
+    auto start = std::chrono::steady_clock::now();
+    for (int rank = 0; rank < exchange.size; rank++)
+        while (sums_begun(exchange, rank) < sum && !word(exchange, exchange.size).load()) {
+            // Ranks may share a core, and one may be far behind.
+            if (std::chrono::steady_clock::now() - start < std::chrono::milliseconds(2)) std::this_thread::yield();
+            else std::this_thread::sleep_for(std::chrono::microseconds(50));
+        }
+}
+
+}  // namespace
+
+void octavo_exchange_abort(const Exchange* exchange) { word(*exchange, exchange->size) = 1; }
+
+void octavo_exchange_sum(Program* program, const Exchange* given, const View* x, int first, const View* out) {
+    Exchange exchange = *given;
+    int64_t width = out->width;
+    program->add_rows(width, [=, x = *x](int row) {
+        float* own = slot(exchange, sums_begun(exchange, exchange.rank), exchange.rank) + row * width;
+        std::fill_n(own, first, 0.f);
+        std::fill(std::copy_n(x.at(row), x.width, own + first), own + width, 0.f);
+    });
+    program->phases.push_back({[](int) { return 1; }, [=](int, int) { barrier(exchange); }});
+    program->add_rows(width * exchange.size, [=, out = *out](int row) {
+        const float* parts = slot(exchange, sums_begun(exchange, exchange.rank) - 1, 0) + row * width;
+        each_vector(width, [&](int i, int lanes) {
+            Vec total = load(parts + i, lanes);
+            for (int rank = 1; rank < exchange.size; rank++)
+                total += load(parts + rank * (exchange.slot_bytes / sizeof(float)) + i, lanes);
+            store(out.at(row) + i, total, lanes);
+        });
+    });
+}

@@ -1,0 +1,128 @@
+"""Every family, cut among ranks, against transformers. Here ranks are threads, with real groups."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from test_families import CASES, prompt
+from torch import distributed
+
+from octavo import OctavoError
+from octavo.config.settings import EngineSettings
+from octavo.engine.loading import load_model
+from octavo.models.config import read_config
+from octavo.models.parallel.cuts import plan_cuts
+from octavo.models.parallel.shard import plan_shards
+from octavo_backend import Backend, Meeting, Spans
+from octavo_backend.cpu import CpuBackend
+
+IDS = torch.tensor(prompt(50), dtype=torch.int32)
+
+
+def run_rank(folder, settings, shard, store, incoming):
+    """Its stage's result."""
+    backend = (CpuBackend if settings.device == "cpu" else Backend)(1)
+    meeting = Meeting(
+        distributed.PrefixStore(str(shard.stage), store), shard.place, shard.width, "127.0.0.1", 60
+    )
+    group = backend.group(meeting) if shard.width > 1 else None
+    model, _ = load_model(folder, *read_config(folder), settings, backend, lambda: None, (shard, group))
+    layout = model.spec.kv_layout(16, str(model.dtype).removeprefix("torch."))
+    cache = backend.allocate(layout, 5, heads=model.spec.heads, rows=1, context=64)
+    cache.assign(0, 0, [1, 2, 3, 4])
+    cache.plan(Spans(*np.array([[0], [0], [len(IDS)]], np.int32)))
+    if shard.stage:
+        model.incoming[: len(IDS)] = incoming
+    positions = torch.arange(len(IDS), dtype=torch.int32)
+    finish = model.logits if shard.is_last else lambda state: state
+    return backend.capture(lambda: finish(model.forward(IDS, positions, cache)))(len(IDS)).clone()
+
+
+def logits(folder, device="cpu", **changes):
+    settings, store, state = EngineSettings(device=device, **changes), distributed.HashStore(), None
+    shards = plan_shards(read_config(folder)[1], settings)
+    with ThreadPoolExecutor(len(shards)) as pool:
+        for _, stage in itertools.groupby(shards, lambda shard: shard.stage):
+            jobs = [pool.submit(run_rank, folder, settings, shard, store, state) for shard in stage]
+            state, *others = (job.result() for job in jobs)
+            assert all(torch.equal(state, other) for other in others)
+    return state
+
+
+def distance(ours, model):
+    with torch.no_grad():
+        return (ours.log_softmax(1) - model(IDS[None].long()).logits[0].log_softmax(1)).abs().mean()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_family(make_checkpoint, case):
+    family, changes = CASES[case]
+    folder, model = make_checkpoint(family, **changes)
+    # Three ranks share two KV heads unevenly, and four share six unevenly.
+    has_experts = any("experts" in name for name, _ in model.named_parameters())
+    sizes = {"tensor_parallel": 2, "expert_parallel": 2} if has_experts else {"tensor_parallel": 3}
+    assert distance(logits(folder, **sizes), model) < 1e-4
+    assert torch.equal(
+        logits(folder, dtype="bfloat16", pipeline_parallel=2), logits(folder, dtype="bfloat16")
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "sizes"),
+    [
+        ("llama-biased-tied", {"tensor_parallel": 2, "pipeline_parallel": 2}),
+        ("falcon-40b", {"tensor_parallel": 5}),
+        ("olmo2", {"tensor_parallel": 6}),
+        ("qwen2-moe", {"expert_parallel": 3}),
+        ("dbrx", {"tensor_parallel": 3}),
+    ],
+)
+def test_other_sizes_and_the_sums_between_hosts(make_checkpoint, case, sizes, monkeypatch):
+    family, changes = CASES[case]
+    folder, model = make_checkpoint(family, **changes)
+    shared = logits(folder, **sizes)
+    assert distance(shared, model) < 1e-4
+    assert distance(logits(folder, "reference", **sizes), model) < 1e-4
+    monkeypatch.setattr("octavo_backend.cpu.group.attach", lambda address: None)
+    assert torch.equal(logits(folder, **sizes), shared)
+
+
+@pytest.mark.parametrize("case", ["llama", "phi3", "falcon-40b", "mixtral", "deepseek-v3"])
+def test_ranks_hold_each_weight_once_but_for_shared_kv_heads(make_checkpoint, case):
+    family, changes = CASES[case]
+    spec = read_config(make_checkpoint(family, **changes)[0])[1]
+    held = {}
+    for shard in plan_shards(spec, EngineSettings(tensor_parallel=2, pipeline_parallel=2)):
+        for name, cut in plan_cuts(shard).items():
+            counts = held.setdefault(name, np.zeros(cut[:2], int))
+            for rows in cut.rows:
+                counts[rows.start : rows.stop, cut.columns.start : cut.columns.stop] += 1
+    assert len(held) > 8
+    assert all((counts == 1).all() for name, counts in held.items() if name.count(".") > 2)
+
+
+@pytest.mark.parametrize(
+    ("case", "sizes", "said"),
+    [
+        ("llama", {"tensor_parallel": 7}, "6 heads.* Use 1 to 6"),
+        ("llama", {"pipeline_parallel": 3}, "2 layers.* Use 1 to 2"),
+        ("llama", {"expert_parallel": 2}, r"no experts\. Use 1\."),
+        ("mixtral", {"expert_parallel": 6}, "5 experts.* Use 1 to 5"),
+        ("mixtral", {"expert_parallel": 3, "tensor_parallel": 3}, "expert_parallel is 3.* Use 1 to 2"),
+    ],
+)
+def test_a_size_that_cannot_work_is_refused_with_those_that_can(make_checkpoint, case, sizes, said):
+    family, changes = CASES[case]
+    with pytest.raises(OctavoError, match=said):
+        plan_shards(read_config(make_checkpoint(family, **changes)[0])[1], EngineSettings(**sizes))
+
+
+@pytest.mark.parametrize("stages", [2, 3, 7, 32])
+def test_stages_are_runs_of_layers_of_like_size(tiny_llama, stages):
+    spec = read_config(tiny_llama)[1]
+    shards = plan_shards(replace(spec, layers=spec.layers[:1] * 32), EngineSettings(pipeline_parallel=stages))
+    assert [layer for shard in shards for layer in shard.layers] == list(range(32))
+    assert {len(shard.layers) for shard in shards} <= {32 // stages, -(-32 // stages)}
