@@ -42,7 +42,11 @@ def run_rank(folder, settings, shard, store, incoming):
 
 
 def logits(folder, device="cpu", **changes):
-    settings, store, state = EngineSettings(device=device, **changes), distributed.HashStore(), None
+    settings, store, state = (
+        EngineSettings(device=device, max_context=64, **changes),
+        distributed.HashStore(),
+        None,
+    )
     shards = plan_shards(read_config(folder)[1], settings)
     with ThreadPoolExecutor(len(shards)) as pool:
         for _, stage in itertools.groupby(shards, lambda shard: shard.stage):
