@@ -30,11 +30,12 @@ TEST_TOOLS = [
     *("peft", "sentence-transformers", "gguf", "compressed-tensors", "sentencepiece"),
 ]
 CLIENTS = "tests-integration/server/tools"
+RAY = "tests-integration/split/ray"
 SUITES = {  # The longest first. The two that ignore folders take whatever is added later.
     "server": f"tests-integration/server --ignore {CLIENTS}",
     "core": "packages/core --ignore packages/core/tests/models",
     "integration": "tests-integration --ignore tests-integration/server --ignore tests-integration/split",
-    "split": "tests-integration/split",
+    "split": f"tests-integration/split --ignore {RAY}",
     "models": "packages/core/tests/models",
 }
 SHARED_PYTHON = ROOT / ".nox/install/bin/python"
@@ -83,7 +84,10 @@ def suite(session, arguments):
 @nox.session(venv_backend="none", requires=["install"])
 def tests(session):
     """One pytest run on the arguments after --, or else every package's tests and the integration tests."""
-    every = [*([f"packages/{name}"] for name in PACKAGES), ["tests-integration", "--ignore", CLIENTS]]
+    every = [
+        *([f"packages/{name}"] for name in PACKAGES),
+        ["tests-integration", "--ignore", CLIENTS, "--ignore", RAY],
+    ]
     for arguments in [session.posargs] if session.posargs else every:
         pytest(session, *arguments, python=SHARED_PYTHON)
 
@@ -188,3 +192,11 @@ def clients(session):
     tools = ["lm-eval[api,hf]", "guidellm", "schemathesis", "playwright"]
     session.install(*packages.wheels("core", extras=True), *TEST_TOOLS, *tools)
     pytest(session, CLIENTS, *session.posargs)
+
+
+@nox.session(requires=["wheels"])
+def ray(session):
+    """A Ray cluster of two nodes. This needs unprivileged network namespaces."""
+    install_torch(session)
+    session.install(*packages.wheels("core", extras=True), *TEST_TOOLS)
+    pytest(session, RAY, *session.posargs)

@@ -1,4 +1,5 @@
 import contextlib
+import subprocess
 from dataclasses import dataclass
 
 import pytest
@@ -85,3 +86,32 @@ def split(running_split):
     running_split.settle()
     yield running_split
     running_split.settle()
+
+
+@pytest.fixture
+def two_hosts():
+    """Command prefixes for two new network namespaces, which reach only each other: 10.0.0.1 and 10.0.0.2."""
+    with contextlib.ExitStack() as stack:
+
+        def hold(*command):
+            holder = stack.enter_context(
+                subprocess.Popen(
+                    [*command, "sh", "-c", "echo; read _"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+                )
+            )
+            if not holder.stdout.readline():
+                raise OSError("unshare was refused")
+            return holder.pid, ["nsenter", "-t", str(holder.pid), "-U", "-n", "--preserve-credentials"]
+
+        try:
+            _, near = hold("unshare", "-rn")
+            pid, far = hold(*near, "unshare", "-n")
+            subprocess.run(
+                [*near, *f"ip link add name near type veth peer name far netns {pid}".split()], check=True
+            )
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"cannot make network namespaces: {error}")
+        for host, link, address in [(near, "near", "10.0.0.1"), (far, "far", "10.0.0.2")]:
+            script = f"ip addr add {address}/24 dev {link} && ip link set dev {link} up && ip link set lo up"
+            subprocess.run([*host, "sh", "-c", script], check=True)
+        yield near, far

@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import psutil
-import pytest
 from fleet_tools import Process, answer_of, wait_for
 
 EXACT = {"max_tokens": 24, "seed": 7, "logprobs": 1, "return_token_ids": True, "ignore_eos": True}
@@ -58,35 +57,6 @@ def test_a_replica_that_cannot_load_ends_the_command(tmp_path):
         assert server.process.wait(120) == 1
         assert "has no config.json" in server.log
         assert "Traceback" not in server.log
-
-
-@pytest.fixture
-def two_hosts():
-    """Command prefixes for two new network namespaces, which reach only each other: 10.0.0.1 and 10.0.0.2."""
-    with contextlib.ExitStack() as stack:
-
-        def hold(*command):
-            holder = stack.enter_context(
-                subprocess.Popen(
-                    [*command, "sh", "-c", "echo; read _"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-                )
-            )
-            if not holder.stdout.readline():
-                raise OSError("unshare was refused")
-            return holder.pid, ["nsenter", "-t", str(holder.pid), "-U", "-n", "--preserve-credentials"]
-
-        try:
-            _, near = hold("unshare", "-rn")
-            pid, far = hold(*near, "unshare", "-n")
-            subprocess.run(
-                [*near, *f"ip link add name near type veth peer name far netns {pid}".split()], check=True
-            )
-        except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"cannot make network namespaces: {error}")
-        for host, link, address in [(near, "near", "10.0.0.1"), (far, "far", "10.0.0.2")]:
-            script = f"ip addr add {address}/24 dev {link} && ip link set dev {link} up && ip link set lo up"
-            subprocess.run([*host, "sh", "-c", script], check=True)
-        yield near, far
 
 
 def test_a_split_across_network_namespaces(serve_words, two_hosts, running_split):

@@ -9,11 +9,13 @@ from octavo.api.beams import Beam
 from octavo.api.completion import Choice, Completion, ToolCall
 from octavo.api.llm import LLM
 from octavo.api.pooling import Classification
+from octavo.api.table import BatchGenerator
 from octavo_protocol import Delta, ErrorCode, Metrics, OctavoError, SamplingParams, StructuredOutputs
 
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "BatchGenerator",
     "Beam",
     "Choice",
     "Classification",

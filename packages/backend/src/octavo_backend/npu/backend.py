@@ -25,6 +25,8 @@ class NpuBackend(Backend):
     preference = 20
     caveat = "has never run on an NPU. To check it on yours: python -m octavo_backend.conformance npu"
     collectives = "hccl"
+    visible_devices = "ASCEND_RT_VISIBLE_DEVICES"
+    ray_resource = "NPU"
 
     block_size = 128
     default_batch_tokens = 2048
