@@ -41,9 +41,8 @@ def main():
     for at, name in enumerate(WAYS):
         ratios = sorted(rates[at] / rates[0] for rates in rounds)
         tokens = statistics.median(rates[at] for rates in rounds)
-        print(
-            f"{name:9}{tokens:7.1f} tokens/s  x{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        )
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        print(f"{name:9}{tokens:7.1f} tokens/s  x{statistics.median(ratios):.2f} ({spread})")
 
 
 if __name__ == "__main__":

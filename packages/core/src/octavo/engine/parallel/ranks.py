@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from pathlib import Path
 from typing import Any
 
-from torch import distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from octavo.config.settings import EngineSettings
 from octavo.engine.parallel.channel import Broadcast, Line, Order
@@ -55,7 +55,7 @@ class Ranks:
         self._prepare(folder, on_wait)
         with socket.create_server((self._host, 0)) as listener:
             port = listener.getsockname()[1]
-            self._store = distributed.TCPStore(
+            self._store = TCPStore(
                 self._host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
         # Longer than the watch's patience, since the watch can name the rank.

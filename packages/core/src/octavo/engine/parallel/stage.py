@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import distributed
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from octavo.engine.batch import Batch
 from octavo.engine.messages import EngineInfo
@@ -39,10 +39,10 @@ class Place:
     @classmethod
     def take(cls, shard: Shard, backend: Backend, venue: Venue, host: str) -> "Place":
         """Waits for the other ranks."""
-        store = distributed.TCPStore(venue.host, venue.port, timeout=timedelta(seconds=venue.seconds))
+        store = TCPStore(venue.host, venue.port, timeout=timedelta(seconds=venue.seconds))
 
         def join(name: str, rank: int, size: int) -> Group | None:
-            meeting = Meeting(distributed.PrefixStore(name, store), rank, size, host, venue.seconds)
+            meeting = Meeting(PrefixStore(name, store), rank, size, host, venue.seconds)
             return backend.group(meeting) if size > 1 else None
 
         across = join(f"stage {shard.stage}", shard.place, shard.width)

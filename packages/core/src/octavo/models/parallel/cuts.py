@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from octavo.models.quantized.quantizer import Matrix, Quantizer
 from octavo.models.spec import ExpertsSpec, LatentSpec
 from octavo_backend import Quantized
 
+M = TypeVar("M", Tensor, Matrix)
+
 
 class Cut(NamedTuple):
     """Of a matrix of outputs by inputs. Where the inputs are cut, the ranks' results must be summed."""
@@ -24,7 +26,7 @@ class Cut(NamedTuple):
     rows: Sequence[range]
     columns: range
 
-    def of_rows(self, stored: Matrix) -> Matrix:
+    def of_rows(self, stored: M) -> M:
         if len(self.rows) == 1:
             return stored[self.rows[0].start : self.rows[0].stop]
         return stored[torch.cat([torch.arange(run.start, run.stop) for run in self.rows])]
@@ -54,7 +56,6 @@ class ShardTensors:
             return self._tensors.read(f"{self._renamed.get(module, module)}.{part}", *shape)
         whole = self._tensors.read(name, *(cut.outputs, cut.inputs)[: len(shape)])
         own = cut.of_rows(whole)
-        assert isinstance(own, Tensor)
         # The sum of the ranks must have a bias once.
         return own * 0 if len(cut.columns) < cut.inputs and self._shard.place else own.clone()
 

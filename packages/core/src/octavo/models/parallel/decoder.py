@@ -123,7 +123,7 @@ def _summed(layer: Layer, shard: Shard, group: Group) -> Layer:
         and attention.k_norm
         and whole.qk_norm == "whole"
     ):
-        norms = {
+        norms: dict[str, Any] = {
             "q_norm": _among_zeros(attention.q_norm, shard.heads, whole.heads),
             "k_norm": _among_zeros(attention.k_norm, shard.kv_heads, whole.kv_heads),
         }
