@@ -65,7 +65,8 @@ def test_the_example_conforms_with_the_backend_package_alone(site):
     command = [sys.executable, "-c", code, "slate", "--no-speed", "--threads", "1", "--dtype", "float32"]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"^(.*?) +refused$", done.stdout, re.MULTILINE) == ["attend: soft cap", "attend: ALiBi"]
+    refused = re.findall(r"^(.*?) +refused$", done.stdout, re.MULTILINE)
+    assert refused == ["attend: soft cap", "attend: ALiBi", "KV in int8", "KV in fp8"]
 
 
 def test_the_example_is_found_and_serves_a_real_model(installed, capsys):

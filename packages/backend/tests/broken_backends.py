@@ -93,6 +93,18 @@ def ignores_expert_groups(moe, x, logits, experts, routing, *rest):
     return moe(x, logits, experts, replace(routing, top_groups=routing.groups), *rest)
 
 
+@fault("moe: one rank's experts", Backend, "moe")
+def takes_its_experts_for_the_first(moe, x, logits, experts, *rest):
+    return moe(x, logits, replace(experts, first=0), *rest)
+
+
+@fault("group", Backend, "group")
+def sums_every_part_at_column_0(group, meeting):
+    joined = group(meeting)
+    joined.sum = lambda x, first=0, width=None: type(joined).sum(joined, x, 0, width)
+    return joined
+
+
 @fault("add_low_rank", Backend, "add_low_rank")
 def adapts_rows_of_the_base_model(add_low_rank, x, slots, *rest):
     add_low_rank(x, slots.clamp(min=0), *rest)
@@ -158,6 +170,13 @@ def exports_heads_before_tokens(export_blocks, blocks):
 @fault("import_blocks", PagedCache, "import_blocks")
 def imports_layers_backwards(import_blocks, blocks, data):
     import_blocks(blocks, data.flip(1))
+
+
+@fault("KV in int8", PagedCache, "import_blocks", kv_cache_dtypes=("int8",))
+def imports_codes_without_their_scales(import_blocks, blocks, data):
+    import_blocks(
+        blocks, torch.cat([data[..., :-4], data[:, :, :, :1, :, -4:].expand_as(data[..., -4:])], -1)
+    )
 
 
 @fault("share_blocks", PagedCache, "share_blocks")

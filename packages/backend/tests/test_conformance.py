@@ -65,8 +65,8 @@ def test_every_method_and_option_of_the_interface_is_checked(monkeypatch):
     assert {"Backend.linear", "PagedCache.attend", "Sampler.sample"} < unchecked
     for check in CHECKS:
         check.verify(Backend(1), ["bfloat16"])
-    # A hook that only the base class calls, and a benchmark that takes seconds.
-    assert unchecked == {"PagedCache.new_storage", "Backend.measure_limits"}
+    # A hook that only the base class calls, a benchmark that takes seconds, and the end of a lost rank.
+    assert unchecked == {"PagedCache.new_storage", "Backend.measure_limits", "Group.abort"}
 
 
 def test_the_command_prints_outcomes_and_speeds(capsys):

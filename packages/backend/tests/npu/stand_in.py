@@ -64,6 +64,7 @@ RUNTIME = {
     "graph": graph,
     "current_device": lambda: 0,
     "current_stream": lambda: SimpleNamespace(synchronize=lambda: None),
+    "device_count": lambda: 1,
     "empty_cache": lambda: None,
     "get_device_name": lambda: "stand-in",
     "is_available": lambda: True,

@@ -7,10 +7,12 @@ import pytest
 import stand_in
 import torch
 from stand_in_ops import OPS, BeyondLimits
+from torch import distributed
 
 from octavo_backend.conformance import CHECKS
 from octavo_backend.conformance.paged import Paged
 from octavo_backend.conformance.rig import Rig
+from octavo_backend.group import Group, Meeting
 from octavo_backend.npu import NpuBackend, backend, cache
 
 BY_NAME = {check.name: check for check in CHECKS}
@@ -44,7 +46,10 @@ def calls(torch_npu):
 def test_it_conforms(torch_npu, check):
     for dtype in ("float32", "float16") if check.name in ("attend", "capture") else ():
         assert check.run(NpuBackend(1), dtype).reason == ""
-    assert check.run(NpuBackend(1), "bfloat16").reason == ""  # Nothing is refused, either.
+    outcome = check.run(NpuBackend(1), "bfloat16")
+    assert outcome.status == ("refused" if check.name.startswith(("KV in", "group")) else "pass"), (
+        outcome.reason
+    )
 
 
 def test_it_uses_every_fused_op_and_graphs(calls, caplog):
@@ -71,6 +76,18 @@ def test_sequences_that_share_more_blocks_than_there_are_attend_apart(calls):
     for got in paged.attend(*((row, qkv, 256, 260) for row in range(3))):
         paged.rig.expect_close(got, whole[256:], "a shared prefix")
     assert (calls["TND"], calls["BSND"]) == (1, 3)
+
+
+def test_ranks_meet_through_the_library_that_torch_npu_registers(torch_npu, monkeypatch):
+    def hccl(given, options):
+        """Reads what torch_npu's own reads, and answers with Gloo."""
+        assert given.group_id and given.global_ranks_in_group == []
+        meeting = Meeting(given.store, given.group_rank, given.group_size, "127.0.0.1", given.timeout.seconds)
+        return Group("gloo", meeting)._group
+
+    monkeypatch.setitem(distributed.Backend._plugins, "HCCL", distributed.Backend._BackendPlugin(hccl, True))
+    monkeypatch.setattr(NpuBackend, "visible_devices", None)  # So that the ranks may be threads.
+    assert BY_NAME["group"].run(NpuBackend(1), "bfloat16").reason == ""
 
 
 def test_a_graph_whose_lengths_are_not_updated_is_caught(torch_npu, monkeypatch):

@@ -5,11 +5,23 @@ def test_conforms(check):
     check.verify(MyBackend())
 """
 
-from octavo_backend.conformance import attention, blocks, ops, packed, quantized, runtime, sampling
+from octavo_backend.conformance import (
+    attention,
+    blocks,
+    narrow,
+    ops,
+    packed,
+    quantized,
+    ranks,
+    runtime,
+    sampling,
+)
 from octavo_backend.conformance.check import DTYPES, Check, Outcome
 
 __all__ = ["CHECKS", "DTYPES", "Check", "Outcome"]
 
 CHECKS: tuple[Check, ...] = tuple(
-    check for part in (ops, quantized, attention, packed, blocks, sampling, runtime) for check in part.CHECKS
+    check
+    for part in (ops, quantized, attention, packed, blocks, narrow, sampling, runtime, ranks)
+    for check in part.CHECKS
 )

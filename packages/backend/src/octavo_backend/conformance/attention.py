@@ -100,7 +100,7 @@ def rope_and_attend(rig: Rig, heads: Heads, turned: int) -> None:
 
     whole = steps(rig, (0, 40))
     rig.expect_close(whole, steps(rig.oracle(), (0, 40)), "a prompt")
-    rig.expect_same(steps(Rig(rig.backend, rig.dtype), (0, 1, 18, 39, 40)), whole, "a prompt in chunks")
+    rig.expect_same(steps(rig.restarted(), (0, 1, 18, 39, 40)), whole, "a prompt in chunks")
 
 
 def _decode_workload(rig: Rig) -> Callable[[], Tensor]:

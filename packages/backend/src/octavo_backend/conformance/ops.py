@@ -1,11 +1,13 @@
 """Each op, on awkward sizes and on the views that the decoder gives it."""
 
+from dataclasses import replace
 from typing import get_args
 
 import torch
 from torch import Tensor
 
 from octavo_backend.backend import Activation, LowRank, Norm
+from octavo_backend.conformance.check import Check
 from octavo_backend.conformance.rig import Rig, require
 from octavo_backend.conformance.rowwise import Op, rowwise
 from octavo_backend.routing import Routing
@@ -68,6 +70,14 @@ def add_norm(rig: Rig, rows: int, width: int, kind: str) -> Op:
     return lambda x, residual: rig.backend.add_norm(x, residual, how), inputs
 
 
+def add_then_norm(rig: Rig, width: int, kind: str) -> None:
+    """A pipeline's stages part between the two, and must not change the answer."""
+    how, x, residual = _norm(rig, kind, width), rig.activations(9, width), rig.activations(9, width)
+    fused = rig.backend.add_norm(x, residual.clone(), how).clone()
+    rig.backend.add(x, residual)
+    rig.expect_same(rig.backend.norm(residual, how), fused, "add and then norm, against add_norm")
+
+
 def rope(rig: Rig, rows: int, heads: int, size: int, turned: int, first: int) -> Op:
     angles = rig.constants(300, turned // 2, spread=3).cpu()
     table = torch.cat([angles.cos(), angles.sin()], 1).to(rig.backend.device)
@@ -88,10 +98,18 @@ def gated_mlp(rig: Rig, rows: int, hidden: int, inner: int, kind: Activation, bi
     return lambda x: rig.backend.gated_mlp(x, first, second, kind), [rig.activations(rows, hidden)]
 
 
-def moe(rig: Rig, rows: int, hidden: int, inner: int, routing: Routing, kind: Activation) -> Op:
+def moe(
+    rig: Rig,
+    rows: int,
+    hidden: int,
+    inner: int,
+    routing: Routing,
+    kind: Activation,
+    held: range = range(_EXPERTS),
+) -> Op:
     shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
-    matrices = ([rig.pack(rig.matrix(*shape)) for shape in shapes] for _ in range(_EXPERTS))
-    experts = rig.backend.prepare_experts(matrices, rig.stored)
+    matrices = ([rig.pack(rig.matrix(*shape)) for shape in shapes] for _ in held)
+    experts = replace(rig.backend.prepare_experts(matrices, rig.stored), first=held.start)
     bias = rig.constants(_EXPERTS, spread=0.25) if routing.sigmoid else None
     x = rig.activations(rows, hidden)
     # Far apart, because a tie may go either way; and in the dtype that a router gives.
@@ -148,11 +166,13 @@ CHECKS = [
     rowwise("norm", norm, _NORMS, (1024, "rms")),
     rowwise("norm: of heads", norm_of_heads, _HEAD_NORMS, (16, 128, "rms")),
     rowwise("add_norm", add_norm, _NORMS, (1024, "rms")),
+    Check("add_norm: in two steps", add_then_norm, _NORMS),
     rowwise("rope", rope, _ROPES, (16, 128, 128, 0)),
     rowwise("act", act, _KINDS, (4096, "gelu")),
     rowwise("gated_act", gated_act, _KINDS, (4096, "silu")),
     rowwise("gated_mlp", gated_mlp, _MLPS, (1024, 2048, "silu", False)),
     rowwise("moe", moe, _MOES, (512, 256, Routing(2), "silu"), optional=True),
+    rowwise("moe: one rank's experts", moe, [(*_MOES[0], range(4, 9)), (*_MOES[3], range(6))], None, True),
     *(
         rowwise(op, in_place, [(op, constant, 1301), (op, constant, 4, 37)], (op, constant, 1024))
         for op, constant in (("scale", -0.75), ("clamp", 2.0), ("soft_cap", 3.0))

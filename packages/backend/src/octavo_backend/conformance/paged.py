@@ -22,7 +22,7 @@ class Paged:
     ) -> None:
         self.rig, self.heads, size = rig, heads, rig.backend.block_size
         self.options = AttentionOptions(2 * heads[2] ** -0.5, **options)
-        dtype: Any = str(rig.stored).removeprefix("torch.")
+        dtype: Any = rig.kv_dtype or str(rig.stored).removeprefix("torch.")
         self.layout = KVLayout(layers=2, kv_heads=heads[1], head_size=heads[2], block_size=size, dtype=dtype)
         # Block 0 is no sequence's: a backend may send padding there.
         self.blocks: list[list[int]] = (rig.order(rows * -(-context // size)) + 1).view(rows, -1).tolist()

@@ -36,7 +36,10 @@ def _stored(rig: Rig, matrix: Tensor, scheme: Scheme, group: int | None, extras:
 
 def _on(build: Callable[..., Op], sizes: tuple[Any, ...], rig: Rig, rows: int, *form: Any) -> Op:
     """A form is a scheme alone for the backend's own; else it has a group too."""
-    rig.tolerance = COARSE  # A kernel may round its activations to 8 bits.
+    # A kernel may round its activations to 8 bits. In fp8 that alone is an error of 2.6%, typically.
+    rig.tolerance = 4 * COARSE if form == ("fp8",) else COARSE
+    if build in (ops.gated_mlp, ops.moe):  # Twice, with a product in between.
+        rig.tolerance *= 2
     rig.pack = lambda matrix: (_own if len(form) == 1 else _stored)(rig, matrix, *form)
     return build(rig, rows, *sizes)
 

@@ -30,13 +30,20 @@ class Rig:
         self.backend = self.subject = backend
         self.dtype = self.stored = dtype
         """`stored` is that of weights and KV."""
+        self.kv_dtype: str | None = None
         self.tolerance = _TOLERANCES[dtype]
         self.pack: Callable[[Tensor], Tensor | Quantized] = lambda matrix: matrix
         self.generator = torch.Generator().manual_seed(0)
 
+    def restarted(self, backend: Backend | None = None) -> "Rig":
+        """At the start of the same numbers."""
+        rig = Rig(backend or self.backend, self.dtype)
+        rig.kv_dtype, rig.tolerance = self.kv_dtype, self.tolerance
+        return rig
+
     def oracle(self) -> "Rig":
-        """`reference` in float32, with the same block size, at the start of the same numbers."""
-        rig = Rig(Backend(self.backend.threads), self.dtype)
+        """Restarted on `reference` in float32, with the same block size."""
+        rig = self.restarted(Backend(self.backend.threads))
         rig.subject, rig.stored, rig.backend.block_size = self.backend, torch.float32, self.backend.block_size
         return rig
 

@@ -25,6 +25,7 @@ def facts(rig: Rig) -> None:
     require(isinstance(backend.kernels, str) and backend.kernels, f"kernels is {backend.kernels!r}")
     require((reason := backend.why_unavailable()) is None, f"why_unavailable() is {reason!r}")
     require(backend.logit_rows(1 << 18) > 0, "logit_rows is not positive")
+    require(backend.device_count() > 0, "device_count() is not positive")
     joined = torch.distributed.is_backend_available(backend.collectives)
     require(joined, f"torch.distributed has no backend {backend.collectives!r}")
     cache, free = backend.default_cache_bytes(1 << 20), backend.free_memory()
@@ -96,9 +97,7 @@ def _steps(rig: Rig, size: int, captured: bool) -> Tensor:
 def capture(rig: Rig, size: int) -> None:
     got = _steps(rig, size, captured=True)
     rig.expect_close(got, _steps(rig.oracle(), size, captured=False), "replayed steps")
-    rig.expect_same(
-        got, _steps(Rig(rig.backend, rig.dtype), size, captured=False), "replayed steps, against plain ones"
-    )
+    rig.expect_same(got, _steps(rig.restarted(), size, captured=False), "replayed steps, against plain ones")
 
 
 CHECKS = [

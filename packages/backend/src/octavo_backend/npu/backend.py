@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from octavo_backend.backend import Activation, Backend, Experts, LowRank, Norm, Weight
+from octavo_backend.group import Group, Meeting
 from octavo_backend.npu.cache import NpuCache
 from octavo_backend.npu.graphs import MOST_GRAPH_TOKENS, Graphs
 from octavo_backend.packed import PackedAttention
@@ -48,6 +49,10 @@ class NpuBackend(Backend):
         except Exception as error:
             return f"torch_npu failed to load ({error!r}); source CANN's set_env.sh"
         return None if found else "torch_npu finds no NPU"
+
+    @classmethod
+    def device_count(cls) -> int:
+        return int(importlib.import_module("torch_npu").npu.device_count())
 
     @property
     def kernels(self) -> str:
@@ -96,8 +101,8 @@ class NpuBackend(Backend):
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         if not _is_plain_rms(norm):
             return super().add_norm(x, residual, norm)
-        outputs: tuple[Tensor, ...]
-        outputs = self._ops.npu_add_rms_norm(x, residual, norm.weight.to(x.dtype), norm.epsilon)
+        gamma = norm.weight.to(x.dtype)
+        outputs: tuple[Tensor, ...] = self._ops.npu_add_rms_norm(x, residual, gamma, norm.epsilon)
         residual.copy_(outputs[2])
         return outputs[0]
 
@@ -141,6 +146,21 @@ class NpuBackend(Backend):
 
     def packed_attention(self, tokens: int, dtype: torch.dtype) -> PackedAttention:
         return _PackedOnHost(self._graphs)
+
+    def group(self, meeting: Meeting) -> Group:
+        return _GroupOutsideGraphs(self._graphs, self.collectives, meeting)
+
+
+class _GroupOutsideGraphs(Group):
+    """Whether a graph can hold HCCL's calls has not been tried, so none is asked to."""
+
+    def __init__(self, graphs: Graphs, library: str, meeting: Meeting) -> None:
+        super().__init__(library, meeting)
+        self._graphs = graphs
+
+    def sum(self, x: Tensor, first: int = 0, width: int | None = None) -> Tensor:
+        self._graphs.trial.needs_host = True
+        return super().sum(x, first, width)
 
 
 class _PackedOnHost(PackedAttention):
