@@ -62,7 +62,6 @@ def wheels(session):
     session.install("build", "hatchling")
     for name in PACKAGES:
         packages.build(session, name)
-    session.run("python", ".ci/check_wheel.py", packages.wheel("backend"))
 
 
 @nox.session(requires=["wheels"])
@@ -127,6 +126,15 @@ def neon(session):
         (session.error if os.environ.get("CI") else session.skip)(reason)
     session.install("pytest", "pytest-asyncio", "hatchling")
     pytest(session, "--noconftest", "packages/backend/tests/neon/check_neon.py")
+
+
+@nox.session(requires=["wheels"])
+def kernels(session):
+    """The CUDA kernels with no GPU: in Triton's interpreter, and compiled for sm_80 and sm_90."""
+    install_torch(session)
+    session.install(*packages.wheels("core"), *PYTEST, "triton>=3.6,<3.10", "nvidia-cuda-nvrtc-cu12")
+    pytest(session, "gpu/tests", *session.posargs)
+    session.run("python", "gpu/compile.py")
 
 
 @nox.session(venv_backend="none", requires=["install"])
@@ -199,4 +207,5 @@ def ray(session):
     """A Ray cluster of two nodes. This needs unprivileged network namespaces."""
     install_torch(session)
     session.install(*packages.wheels("core", extras=True), *TEST_TOOLS)
+    session.install(*packages.project("core")["optional-dependencies"]["ray"])
     pytest(session, RAY, *session.posargs)

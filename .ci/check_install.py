@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OF_EXTRAS = {"triton", "PIL", "lm_eval", "matplotlib"}
+OF_EXTRAS = {"triton", "PIL", "lm_eval", "matplotlib", "ray"}
 
 
 def import_everything(module):

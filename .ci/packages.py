@@ -12,7 +12,8 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).resolve().parents[1]
 DIST = ROOT / ".nox/dist"
 PACKAGES = ["protocol", "kv-cache", "comm", "backend", "core"]
-DEVICE_EXTRAS = {"cuda", "npu"}
+LARGE_EXTRAS = {"cuda", "ray"}
+"""Left to the sessions that test them."""
 
 
 def project(name):
@@ -27,7 +28,7 @@ def with_siblings(name):
 
 def _extras(name):
     every = project(name).get("optional-dependencies", {})
-    return {extra: lines for extra, lines in every.items() if extra not in DEVICE_EXTRAS}
+    return {extra: lines for extra, lines in every.items() if extra not in LARGE_EXTRAS}
 
 
 def outside_requirements(name):
@@ -68,6 +69,8 @@ def build(session, name):
     with tarfile.open(sdist) as archive:
         archive.extractall(work / "source")
     session.run(*command, "--wheel", "-o", DIST / name, *(work / "source").iterdir(), silent=True)
+    if name == "backend":
+        session.run("python", ".ci/check_wheel.py", wheel(name))
     shutil.copy(sdist, DIST / name)
     built.touch()
 
