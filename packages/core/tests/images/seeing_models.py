@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 BOS, EOS, IMAGE = 256, 257, 258
 SPECIAL = ["<s>", "</s>", "<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
+SPECIAL += [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 
 # As those of LLaVA and SmolVLM, it writes nothing of a content that is a string.
 TEMPLATE = """\

@@ -9,6 +9,8 @@ import pytest
 from seeing_models import IMAGE, noise, user
 
 from octavo import LLM, AsyncLLM, OctavoError, SamplingParams
+from octavo.engine.images.gate import ImageGate
+from octavo.engine.runner import Runner
 from octavo.models.vision.encoder import Encoder
 
 PARAMS = SamplingParams(max_tokens=40, seed=1, ignore_eos=True, logprobs=2)
@@ -72,18 +74,44 @@ def held_encoder(monkeypatch):
 
 
 @pytest.mark.parametrize("kept", ["1MiB", 0])
-async def test_exact_in_chunks_under_load_and_after_preemption(alone, kept):
+async def test_exact_in_chunks_and_under_load(alone, kept):
     folder, expected = alone
     small = {"max_batch_tokens": 7, "kv_cache_size": 480 * TOKEN_BYTES, "image_cache_size": kept}
     async with AsyncLLM(folder, dtype="bfloat16", threads=1, **small) as llm:
-        # Each outranks those before it, and so preempts them, also in the middle of an image.
-        tasks = []
-        for number, chat in enumerate(CHATS * 2):
-            steps = stats(llm).steps
-            tasks.append(asyncio.create_task(llm.chat(chat, PARAMS, priority=-number)))
-            await asyncio.to_thread(wait_for, lambda steps=steps: stats(llm).steps > steps)
-        assert [bits(await task) for task in tasks] == expected * 2
-        assert stats(llm).preemptions
+        answers = await asyncio.gather(*(llm.chat(chat, PARAMS) for chat in CHATS * 2))
+    assert [*map(bits, answers)] == expected * 2
+
+
+@pytest.mark.parametrize("step", [15, 50], ids=["in the image", "in the answer"])
+def test_exact_after_preemption(alone, step, monkeypatch):
+    folder, expected = alone
+    reached, submitted, real = threading.Event(), threading.Event(), Runner.forward
+
+    def forward(self, batch):
+        if batch.step == step:
+            assert bool(batch.images) == (step == 15)
+            reached.set()
+            submitted.wait(60)
+        real(self, batch)
+
+    monkeypatch.setattr(Runner, "forward", forward)
+    small = {"max_batch_tokens": 7, "kv_cache_size": 320 * TOKEN_BYTES, "image_cache_size": 0}
+    with LLM(folder, dtype="bfloat16", threads=1, **small) as llm, ThreadPoolExecutor(2) as threads:
+        victim = threads.submit(llm.chat, CHATS[0], PARAMS)
+        assert reached.wait(60)
+        # It outranks the other, and takes every block.
+        threads.submit(llm.generate, [1] * 319, SamplingParams(max_tokens=1), priority=-1)
+        wait_for(lambda: len(llm._frontend._answers) == 2)
+        with llm._frontend._lock:
+            submitted.set()
+        assert bits(victim.result()) == expected[0]
+        assert stats(llm).preemptions == 1
+
+
+def test_exact_with_speculation(alone):
+    folder, expected = alone
+    with LLM(folder, dtype="bfloat16", threads=1, speculate="ngram") as llm:
+        assert [bits(llm.chat(chat, PARAMS)) for chat in CHATS] == expected
 
 
 def test_the_text_before_an_image_is_shared_and_a_cached_image_is_not_encoded(alone):
@@ -168,3 +196,25 @@ def test_a_failure_of_the_encoder_ends_one_request(qwen, monkeypatch):
             with pytest.raises(OctavoError, match="could not be encoded: MemoryError"):
                 llm.chat(CHATS[0], SamplingParams(n=2))
         assert len(llm.chat(CHATS[0], PARAMS).token_ids) == 40
+
+
+def test_waiting_features_stay_within_their_bytes(qwen, monkeypatch):
+    one_image, most, real = 40 * 48 * 4, [], ImageGate.land
+
+    def land(self, features):
+        most.append(sum(kept.nbytes for kept in (*self._kept.values(), features)))
+        return real(self, features)
+
+    monkeypatch.setattr(ImageGate, "land", land)
+    chats = [[user(noise(64, 40, seed))] for seed in range(8)]
+    with (
+        LLM(qwen, threads=1, max_running=1, image_cache_size=2 * one_image) as llm,
+        ThreadPoolExecutor(8) as threads,
+    ):
+        list(threads.map(lambda chat: llm.chat(chat, PARAMS), chats))
+    assert (len(most), max(most)) == (8, 2 * one_image)
+
+
+def test_new_weights_are_refused(qwen):
+    with LLM(qwen, threads=1) as llm, pytest.raises(OctavoError, match="image encoder"):
+        llm.update_weights(qwen)

@@ -13,7 +13,7 @@ from octavo.models.vision.families import Layout, open_vision
 from octavo.models.vision.pillow import HOW_TO_INSTALL, has_pillow
 from octavo.text.conversation import Chat
 from octavo.text.images.sources import read_url
-from octavo.text.tokenizer import Tokenizer, too_long
+from octavo.text.tokenizer import Tokenizer
 from octavo_protocol import ErrorCode, OctavoError, PromptImage, Request
 
 MOST_OPEN_BYTES = 1 << 30
@@ -60,7 +60,7 @@ class ImagePrompts:
                 f"the chat template wrote {self._placeholder!r} {len(others)} times for {len(parts)} images. "
                 "Put them in user messages, or use a --chat-template that writes it once for each."
             )
-        images = self._read_all(parts)
+        images = self._read_all(parts) if parts else []
         text = first + "".join(image.layout.text + after for image, after in zip(images, others, strict=True))
         # As transformers' processors do: these models' templates may leave the BOS to the tokenizer.
         ids = self._tokenizer.encode(text, add_special_tokens=True)
@@ -77,30 +77,27 @@ class ImagePrompts:
             )
 
     def _read_all(self, parts: Sequence[Mapping[str, Any]]) -> list[_Read]:
-        if parts and not has_pillow():
+        if not has_pillow():
             raise OctavoError(ErrorCode.NOT_IMPLEMENTED, HOW_TO_INSTALL, "messages")
-        deadline = time.monotonic() + self._settings.image_fetch_timeout
-        images: list[_Read] = []
-        for number, part in enumerate(parts, 1):
-            try:
-                images.append(self._read(part, deadline - time.monotonic()))
-            except OctavoError as error:
-                raise _invalid(f"image {number} of {len(parts)}: {error.message}") from None
-            tokens, context = sum(math.prod(image.layout.grid) for image in images), self._tokenizer.context
-            if context and tokens > context:
-                raise too_long(f"over {tokens}", context)
-        return images
-
-    def _read(self, part: Mapping[str, Any], seconds: float) -> _Read:
         from octavo.models.vision import files
 
-        source, most_pixels = part["image"], self._settings.max_image_pixels
-        is_url = isinstance(source, str)
-        data = read_url(source, self._settings, seconds) if is_url else files.encode(source, most_pixels)
-        with self._decoding:  # Whole, so that a broken file is refused before the engine sees it.
-            width, height = files.decode(data, most_pixels).size
-        detail: Literal["high", "low"] = "low" if part["detail"] == "low" else "high"
-        return _Read(data, detail, self._vision.lay_out(width, height, detail, self._placeholder))
+        settings, images = self._settings, []
+        seconds_left = settings.image_fetch_timeout
+        for number, part in enumerate(parts, 1):
+            begun = time.monotonic()
+            try:
+                if isinstance(source := part["image"], str):
+                    data = read_url(source, settings, seconds_left)
+                    seconds_left -= time.monotonic() - begun
+                else:
+                    data = files.encode(source, settings.max_image_pixels)
+                with self._decoding:  # Whole, so that a broken file is refused before the engine sees it.
+                    size = files.decode(data, settings.max_image_pixels).size
+            except OctavoError as error:
+                raise _invalid(f"image {number} of {len(parts)}: {error.message}") from None
+            detail: Literal["high", "low"] = "low" if part["detail"] == "low" else "high"
+            images.append(_Read(data, detail, self._vision.lay_out(*size, detail, self._placeholder)))
+        return images
 
     def _place(self, images: Sequence[_Read], ids: Sequence[int]) -> list[PromptImage]:
         slots = [at for at, token in enumerate(ids) if token == self._vision.token]
