@@ -15,7 +15,7 @@ def test_smolvlm_sees_a_red_circle_as_transformers_does():
     # Low detail is one tile. Otherwise this model scales any picture up to 13 or more.
     parts = [{"type": "image", "image": picture, "detail": "low"}, {"type": "text", "text": "What is this?"}]
     chat = [{"role": "user", "content": parts}]
-    with LLM(MODEL, dtype="float32") as llm:
+    with LLM(MODEL, dtype="float32", threads=1) as llm:
         done = llm.chat(chat, SamplingParams(max_tokens=16, temperature=0, prompt_logprobs=0, logprobs=0))
 
     processor = AutoProcessor.from_pretrained(MODEL, backend="pil")

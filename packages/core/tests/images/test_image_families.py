@@ -1,12 +1,19 @@
 """Every family that takes images, against transformers."""
 
+import json
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from seeing_models import CASES, IMAGE, noise
 
-from octavo import LLM, SamplingParams
+from octavo import LLM, OctavoError, SamplingParams
 
-PARAMS = SamplingParams(max_tokens=12, seed=1, ignore_eos=True, prompt_logprobs=0, logprobs=0)
+# transformers would take an image token in the answer for the place of one more image.
+PARAMS = SamplingParams(
+    max_tokens=12, seed=1, ignore_eos=True, prompt_logprobs=0, logprobs=0, logit_bias={IMAGE: -100}
+)
 SIZES = [[(50, 31), (24, 70)], [(200, 150), (32, 32)], [(1, 1), (3, 3)], [(300, 3)], []]
 
 
@@ -19,28 +26,97 @@ def chat_of(images):
     ]
 
 
-def their_scores(model, inputs, answer):
-    ids = torch.cat([inputs.pop("input_ids"), torch.tensor([answer])], 1)
+CHAT = chat_of([noise(*size) for size in SIZES[0]])
+
+
+def scores(done):
+    return torch.tensor(done.prompt_logprobs[1:] + done.logprobs)
+
+
+def their_scores(model, processor, chat, done):
+    inputs = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    assert list(done.prompt_token_ids) == inputs.pop("input_ids")[0].tolist()
+    ids = torch.tensor([[*done.prompt_token_ids, *done.token_ids]])
     del inputs["attention_mask"]
     if "mm_token_type_ids" in inputs:
         inputs["mm_token_type_ids"] = (ids == IMAGE).long()
         model.model.rope_deltas = None
     with torch.no_grad():
-        return model(ids, **inputs).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+        return model(ids, **inputs).logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
 
 
 @pytest.mark.parametrize(("case", "device"), [*((case, "cpu") for case in CASES), ("qwen2_vl", "reference")])
 def test_float32_agrees_with_transformers(seeing, case, device):
-    folder, model, processor = seeing(case)
-    # transformers would take an image token in the answer for the place of one more image.
-    params = SamplingParams(**vars(PARAMS) | {"logit_bias": {IMAGE: -100}})
+    folder, *theirs = seeing(case)
     with LLM(folder, device=device, max_batch_tokens=23, threads=1) as llm:
         for sizes in SIZES:
             chat = chat_of([noise(*size) for size in sizes])
-            done = llm.chat(chat, params)
-            inputs = processor.apply_chat_template(
-                chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-            )
-            assert list(done.prompt_token_ids) == inputs["input_ids"][0].tolist()
-            ours = torch.tensor(done.prompt_logprobs[1:] + done.logprobs)
-            assert (ours - their_scores(model, inputs, done.token_ids)).abs().mean() < 1e-4
+            done = llm.chat(chat, PARAMS)
+            distance = (scores(done) - their_scores(*theirs, chat, done)).abs().mean()
+            print(f"{case} {sizes}: {distance:.2g}")
+            assert distance < 1e-4
+
+
+@pytest.mark.parametrize("case", ["llava", "smolvlm", "qwen2_5_vl"])
+def test_bfloat16_is_as_close_to_float32_as_transformers_own(seeing, case):
+    folder, model, processor = seeing(case)
+    with LLM(folder, dtype="bfloat16", threads=1) as llm:
+        done = llm.chat(CHAT, PARAMS)
+    truth = their_scores(model, processor, CHAT, done)
+    narrow = their_scores(type(model).from_pretrained(folder, dtype="bfloat16"), processor, CHAT, done)
+    assert (scores(done) - truth).abs().mean() <= (narrow - truth).abs().mean()
+
+
+def changed(folder, copy, change):
+    shutil.copytree(folder, copy, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
+
+
+def same_answers(*folders):
+    with LLM(folders[0], threads=1) as one, LLM(folders[1], threads=1) as other:
+        return torch.equal(scores(one.chat(CHAT, PARAMS)), scores(other.chat(CHAT, PARAMS)))
+
+
+@pytest.mark.parametrize("tower", ["vision_tower.", "vision_tower.vision_model."])
+def test_both_names_of_llavas_tower_load(seeing, tmp_path, tower):
+    folder = seeing("llava")[0]
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    weights = load_file(folder / "model.safetensors").items()
+    renamed = {
+        name.replace("vision_model.", "").replace("vision_tower.", tower): one for name, one in weights
+    }
+    save_file(renamed, tmp_path / "model.safetensors")
+    assert same_answers(folder, tmp_path)
+
+
+def test_qwens_older_flat_config_loads(seeing, tmp_path):
+    def flatten(config):
+        text = config.pop("text_config")
+        rope = text.pop("rope_parameters")
+        scaling = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+        config |= text | {"model_type": "qwen2_vl", "rope_theta": rope["rope_theta"], "rope_scaling": scaling}
+
+    folder = seeing("qwen2_vl")[0]
+    assert same_answers(folder, changed(folder, tmp_path, flatten))
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "named"),
+    [
+        ("llava", lambda config: config["vision_config"].update(model_type="pixtral"), "pixtral"),
+        ("llava", lambda config: config["text_config"].update(model_type="granite"), "granite"),
+        (
+            "qwen2_vl",
+            lambda config: config["text_config"]["rope_parameters"].update(mrope_section=[1, 1, 1]),
+            "mrope",
+        ),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(seeing, tmp_path, case, change, named):
+    with pytest.raises(OctavoError, match=named):
+        LLM(changed(seeing(case)[0], tmp_path, change))

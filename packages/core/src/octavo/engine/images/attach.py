@@ -14,6 +14,7 @@ from octavo.engine.images.rows import ImageRows
 from octavo.engine.link import Inbox
 from octavo.engine.messages import Call, Land, Update
 from octavo.models.checkpoint import Checkpoint, RandomTensors
+from octavo.models.decoder import Decoder
 from octavo.models.vision.pillow import HOW_TO_INSTALL, has_pillow
 from octavo_backend import Backend
 from octavo_protocol import ErrorCode, OctavoError, PromptImage
@@ -39,7 +40,9 @@ def attach_images(
         log.warning("Images are encoded on the host, which is slow beside %s.", backend.name)
     vision = open_vision(folder)
     tensors = RandomTensors() if settings.load_format == "random" else Checkpoint(folder)
-    encoder = Encoder(vision, tensors, backend.threads, settings.max_image_pixels)
+    model = engine.runner.variants.model
+    assert isinstance(model, Decoder)
+    encoder = Encoder(vision, tensors, model.dtype, backend.threads, settings.max_image_pixels)
     thread = cleanup.enter_context(ThreadPoolExecutor(1, "octavo-image"))
     scheduler = engine.scheduler
 

@@ -1,4 +1,4 @@
-"""transformers' own image encoder, without its language model. It runs on the host, in float32."""
+"""transformers' own image encoder, without its language model. It runs on the host."""
 
 import copy
 import json
@@ -12,27 +12,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModel
+from transformers.initialization import no_init_weights
 
 from octavo.models.checkpoint import Tensors
 from octavo.models.vision import files
 from octavo.models.vision.families import Vision
 from octavo_protocol import ErrorCode, OctavoError, PromptImage
 
+_building = threading.Lock()  # transformers patches torch while it builds a model.
+
 
 class Encoder:
     """For one thread at a time."""
 
-    def __init__(self, vision: Vision, tensors: Tensors, threads: int, most_pixels: int) -> None:
+    def __init__(
+        self, vision: Vision, tensors: Tensors, dtype: torch.dtype, threads: int, most_pixels: int
+    ) -> None:
         self._vision = vision
         self._threads = threads
         self._most_pixels = most_pixels
         self._cancelled = threading.Event()
         self.width: int = vision.config.text_config.hidden_size
-        self._model = _load(vision, tensors)
+        self._model = _load(vision, tensors, dtype if _is_fast(dtype) else torch.float32)
         for module in self._model.modules():
             module.register_forward_pre_hook(self._stop_if_cancelled)
         libraries = [version(name) for name in ("torch", "transformers", "pillow")]
-        facts = [libraries, torch.backends.cpu.get_cpu_capability(), threads]
+        facts = [libraries, _capabilities(), str(self._model.dtype), threads]
         self.numerics = json.dumps([*facts, vision.processor.to_json_string()])
         """All that decides the features' bits, besides the weights and the image."""
 
@@ -50,18 +55,28 @@ class Encoder:
             )
         if not features.isfinite().all():
             raise OctavoError(ErrorCode.INTERNAL, "an image's features are not finite. Check the weights.")
-        return features.numpy()
+        return features.float().numpy()
 
     def _stop_if_cancelled(self, *_: object) -> None:
         if self._cancelled.is_set():
             raise CancelledError
 
 
-def _load(vision: Vision, tensors: Tensors) -> Any:
+def _capabilities() -> list[str]:
+    return sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
+
+
+def _is_fast(dtype: torch.dtype) -> bool:
+    """Where the host must emulate 16 bits, torch is many times slower than in float32."""
+    return dtype == torch.bfloat16 and any("bf16" in name for name in _capabilities())
+
+
+def _load(vision: Vision, tensors: Tensors, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(vision.config)
     text = config.text_config
     text.num_hidden_layers, text.layer_types, text.vocab_size, text.pad_token_id = 0, [], 1, None
-    model = AutoModel.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
+    with _building, no_init_weights():
+        model = AutoModel.from_config(config, dtype=dtype).eval().requires_grad_(False)
     for part in vision.parts:
         weights = getattr(model, part).state_dict()
         for name, weight in weights.items():

@@ -96,7 +96,7 @@ class Idefics3(Vision):
         return Layout((rows * columns + 1, per_tile), f"{tiles}{edge}<global-img>{token * per_tile}{edge}")
 
     def features(self, model: Any, image: "Image", detail: str) -> Tensor:
-        (tiles,) = self._process(image, **self._options(detail))["pixel_values"]
+        (tiles,) = self._process(image, **self._options(detail))["pixel_values"].to(model.dtype)
         # One at a time, which is no slower and needs a fraction of the memory.
         states = (model.vision_model(pixel_values=tile[None]).last_hidden_state for tile in tiles)
         return torch.cat([model.connector(state)[0] for state in states])
