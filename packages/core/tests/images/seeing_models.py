@@ -53,9 +53,9 @@ class Qwen2Processor(transformers.Qwen2VLProcessor):
         """Lets it do without a video processor, which needs torchvision."""
 
 
-def _llava(strategy, tower, pixels, extra_tokens, text_type):
+def _llava(strategy, tower, pixels, extra_tokens, **text):
     config = {
-        "text_config": TEXT | {"model_type": text_type},
+        "text_config": TEXT | text,
         "vision_config": TOWER | {"model_type": tower},
         "vision_feature_select_strategy": strategy,
     }
@@ -75,14 +75,19 @@ def _qwen(family, tower, **changes):
 
 CASES = {
     "llava": lambda: _llava(
-        "default", "clip_vision_model", transformers.CLIPImageProcessorPil(**CLIP_PIXELS), 1, "llama"
+        "default",
+        "clip_vision_model",
+        transformers.CLIPImageProcessorPil(**CLIP_PIXELS),
+        1,
+        model_type="llama",
     ),
     "llava-siglip": lambda: _llava(
         "full",
         "siglip_vision_model",
         transformers.SiglipImageProcessorPil(size=CLIP_PIXELS["crop_size"]),
         0,
-        "qwen2",
+        model_type="mistral",
+        sliding_window=12,
     ),
     "idefics3": lambda: _idefics3("idefics3", transformers.Idefics3ImageProcessorPil),
     "smolvlm": lambda: _idefics3("smolvlm", transformers.SmolVLMImageProcessorPil),

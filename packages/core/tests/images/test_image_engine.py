@@ -95,16 +95,25 @@ def test_exact_after_preemption(alone, step, monkeypatch):
 
     monkeypatch.setattr(Runner, "forward", forward)
     small = {"max_batch_tokens": 7, "kv_cache_size": 320 * TOKEN_BYTES, "image_cache_size": 0}
-    with LLM(folder, dtype="bfloat16", threads=1, **small) as llm, ThreadPoolExecutor(2) as threads:
-        victim = threads.submit(llm.chat, CHATS[0], PARAMS)
+    with LLM(folder, dtype="bfloat16", threads=1, **small) as llm, ThreadPoolExecutor(1) as thread:
+        victim = thread.submit(llm.chat, CHATS[0], PARAMS)
         assert reached.wait(60)
         # It outranks the other, and takes every block.
-        threads.submit(llm.generate, [1] * 319, SamplingParams(max_tokens=1), priority=-1)
-        wait_for(lambda: len(llm._frontend._answers) == 2)
-        with llm._frontend._lock:
-            submitted.set()
+        urgent = llm._frontend.request([1] * 319, SamplingParams(max_tokens=1), priority=-1)
+        llm._frontend.submit([urgent], [lambda _: None])
+        submitted.set()
         assert bits(victim.result()) == expected[0]
         assert stats(llm).preemptions == 1
+
+
+async def test_exact_with_a_window_that_is_shorter_than_an_image(seeing):
+    folder = seeing("llava-siglip")[0]
+    async with AsyncLLM(folder, threads=1, max_batch_tokens=7, image_cache_size=0) as llm:
+        expected = [bits(await llm.chat(chat, PARAMS, cache_salt=str(n))) for n, chat in enumerate(CHATS[:3])]
+        for _ in range(2):
+            answers = await asyncio.gather(*(llm.chat(chat, PARAMS) for chat in CHATS[:3]))
+            assert [*map(bits, answers)] == expected
+    assert answers[0].metrics.cached_tokens
 
 
 def test_exact_with_speculation(alone):
