@@ -1,0 +1,138 @@
+"""The KV write and attention, on [tokens, heads, size]. Tokens past those of the plan are padding."""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from octavo_kv_cache.cuda.kernels import attention, write
+from octavo_kv_cache.cuda.launch import card, launch, parts_of, power_of_2
+from octavo_kv_cache.cuda.plan import HEADER, LONG, MOST_SHORT_TOKENS, SHORT, Plan
+
+_MULTIPLIED_IN = {
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float32: tl.float32,
+    torch.float8_e4m3fn: tl.float16,
+}
+
+
+def write_kv(
+    blocks: Tensor, k: Tensor, v: Tensor, plan: Plan, rope: tuple[Tensor, Tensor, Tensor] | None = None
+) -> None:
+    """Puts keys and values into `blocks`, which is one layer of a cache.
+
+    `rope` is the queries, int32 positions and a float32 table whose rows are n cosines, then n sines. It
+    turns dimension i < n with i + n: in the queries in place, and in the keys on their way.
+    """
+    q, positions, table = rope or (k, k, k)
+    _check_blocks(blocks, plan)
+    _check_heads(plan, len(k), q=q if rope else None, k=k, v=v)
+    pairs, width = table.shape[1] // 2 if rope else 0, power_of_2(plan.size)
+    at_once = min(max(1024 // width, 1), power_of_2(plan.kv_heads))
+    jobs = 2 * parts_of(plan.kv_heads, at_once) + (parts_of(plan.heads, at_once) if rope else 0)
+    launch(
+        write.write, (len(k), jobs), q, k, v, blocks, plan.data, positions, table,
+        *q.stride()[:2], *k.stride()[:2], *v.stride()[:2],
+        HEADS=plan.heads, KV_HEADS=plan.kv_heads, SIZE=plan.size, BLOCK=blocks.shape[2], PAIRS=pairs,
+        AT_ONCE=at_once, WIDTH=width, PAIRS_WIDTH=power_of_2(max(pairs, 1)), HEADER=HEADER,
+        warps=min(parts_of(at_once * width, 512), 4),
+    )  # fmt: skip
+
+
+def paged_attention(
+    q: Tensor,
+    blocks: Tensor,
+    tables: Tensor,
+    plan: Plan,
+    scale: float,
+    *,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    slopes: Tensor | None = None,
+) -> Tensor:
+    """Causal attention over one layer of a cache, after `write_kv`. `tables` is the plan's, on the card.
+
+    A token sees `window` tokens, itself included. A scaled score s becomes soft_cap * tanh(s / soft_cap),
+    and then falls by its head's float32 slope for each token of distance.
+    """
+    _check_blocks(blocks, plan)
+    _check_heads(plan, len(q), q=q)
+    if tables.dtype != torch.int32 or tables.stride(1) != 1:
+        raise ValueError("block tables must be rows of int32")
+    keys, values = blocks[0]
+    return _attend(q, keys, values, tables, blocks.shape[2], plan, scale, window, soft_cap, slopes)
+
+
+def packed_attention(
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, *, window: int | None = None
+) -> Tensor:
+    """Attention in both directions, with no cache. A token sees those that are less than `window` away."""
+    _check_heads(plan, len(q), q=q, k=k, v=v)
+    return _attend(q, k, v, plan.data[None], 0, plan, scale, window, None, None)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tables: Tensor,
+    block_size: int,
+    plan: Plan,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    slopes: Tensor | None,
+) -> Tensor:
+    if scale <= 0 or (cap or 0) < 0:
+        raise ValueError(f"the scale and any cap must be positive, not {scale} and {cap}")
+    out, tiling = q.new_empty(q.shape), plan.tiling
+    width = max(power_of_2(plan.size), 16) if plan.size <= 256 else 64
+    # Two sums of values must fit in registers, so a wide head's are shared among programs.
+    values = min(max(power_of_2(plan.size), 16), 128)
+    across = plan.kv_heads * parts_of(plan.size, values)
+    # Programs take items in turns. Too many would cost their launch, and too few leave processors idle.
+    fills_the_card = max(2 * card().processors // across, 1)
+    partials = plan.partial_totals, plan.partial_stats
+    shape: dict[str, Any] = {"KV_HEADS": plan.kv_heads, "GROUP": plan.group, "SIZE": plan.size}
+    for kind, tile, programs in (
+        (LONG, tiling.long, parts_of(len(q) * plan.group, tiling.long.rows)),
+        (SHORT, tiling.short, max(min(2 * len(q), 8 * fills_the_card), fills_the_card)),
+    ):
+        if kind == LONG and len(q) <= MOST_SHORT_TOKENS:
+            continue
+        launch(
+            attention.attend, (across, min(programs, 65_535)),
+            q, k, v, out, tables, plan.data, *partials, partials[1] if slopes is None else slopes,
+            q.stride(0), q.stride(1), tables.stride(0), kind, min(window or 0, 1 << 30),
+            float(scale), float(cap or 0),
+            KEY_STEP=k.stride(0), KEY_HEAD_STEP=k.stride(1), VALUE_STEP=v.stride(0),
+            VALUE_HEAD_STEP=v.stride(1), BLOCK=block_size, WINDOWED=bool(window), CAPPED=bool(cap),
+            SLOPED=slopes is not None, DTYPE=_MULTIPLIED_IN[k.dtype], ROWS=tile.rows, KEYS=tiling.keys,
+            SEGMENT=tiling.segment, WIDTH=width, VALUES=values, BRANCHES=card().capability == 90,
+            warps=tile.warps, stages=tile.stages, **shape,
+        )  # fmt: skip
+    launch(
+        attention.merge, (across, min(len(q), 8 * fills_the_card)), out, plan.data, *partials,
+        ROWS=min(power_of_2(plan.group), 16), VALUES=values, **shape,
+    )  # fmt: skip
+    return out
+
+
+def _check_blocks(blocks: Tensor, plan: Plan) -> None:
+    fits = blocks.ndim == 5 and (blocks.shape[1], *blocks.shape[3:]) == (2, plan.kv_heads, plan.size)
+    if not (fits and blocks.is_contiguous() and blocks.dtype in _MULTIPLIED_IN):
+        raise ValueError(
+            f"a layer must be contiguous floats of [blocks, 2, block size, {plan.kv_heads}, {plan.size}], "
+            f"not {blocks.dtype} of {list(blocks.shape)}"
+        )
+
+
+def _check_heads(plan: Plan, tokens: int, **tensors: Tensor | None) -> None:
+    if tokens > plan.most_tokens:
+        raise ValueError(f"there are {tokens} tokens, and the plan takes {plan.most_tokens}")
+    for name, x in tensors.items():
+        shape = (tokens, plan.heads if name == "q" else plan.kv_heads, plan.size)
+        if x is not None and (x.shape != shape or x.stride(2) != 1):
+            raise ValueError(f"{name} must be {list(shape)} with contiguous heads, not {list(x.shape)}")

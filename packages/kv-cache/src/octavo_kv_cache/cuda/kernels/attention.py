@@ -1,0 +1,184 @@
+"""Attention whose bits do not depend on how the work is divided.
+
+Keys are taken in tiles at absolute positions. The softmax starts afresh at each segment of a fixed size,
+and segments are merged in order, here or in `merge`. A wholly hidden tile or segment changes nothing.
+Each warp must own whole rows, since the order of a row's sum would otherwise follow the number of warps.
+"""
+
+import triton
+import triton.language as tl
+
+from octavo_kv_cache.cuda.kernels.common import begin, tanh
+
+_FLOOR = tl.constexpr(-1e30)  # Finite, so that a row that has seen nothing yet gets no NaN.
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _fresh(ROWS: tl.constexpr, VALUES: tl.constexpr):
+    """A softmax under way: its highest score, the sum of its weights, and its weighted sum of values."""
+    return (
+        tl.full([ROWS], _FLOOR, tl.float32),
+        tl.zeros([ROWS], tl.float32),
+        tl.zeros([ROWS, VALUES], tl.float32),
+    )
+
+
+@triton.jit
+def _join(top, mass, total, later_top, later_mass, later_total):
+    highest = tl.maximum(top, later_top)
+    early, late = tl.exp2(top - highest), tl.exp2(later_top - highest)
+    mass = tl.fma(later_mass, late, mass * early)
+    return highest, mass, tl.fma(later_total, late[:, None], total * early[:, None])
+
+
+@triton.jit
+def _load(starts, present, first, WIDTH: tl.constexpr, SIZE: tl.constexpr, DTYPE: tl.constexpr):
+    """Columns of the heads that `starts` points to. What is absent is zero, whatever the memory holds."""
+    column = first + tl.arange(0, WIDTH)[None, :]
+    wanted = present[:, None]
+    if SIZE % WIDTH != 0:
+        wanted = wanted & (column < SIZE)
+    return tl.load(starts[:, None] + column, wanted, 0.0).to(DTYPE)
+
+
+@triton.jit(do_not_specialize=["kind", "window"])
+def attend(
+    queries, keys, values, out, tables, plan, partial_totals, partial_stats, slopes,
+    query_step, query_head_step, table_step, kind, window, scale, cap,
+    KEY_STEP: tl.constexpr, KEY_HEAD_STEP: tl.constexpr,
+    VALUE_STEP: tl.constexpr, VALUE_HEAD_STEP: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    WINDOWED: tl.constexpr, CAPPED: tl.constexpr, SLOPED: tl.constexpr, DTYPE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr, WIDTH: tl.constexpr,
+    VALUES: tl.constexpr, BRANCHES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Does the plan's items of one kind. A row is a token's query for one of a KV head's GROUP heads.
+
+    With a BLOCK, attention is causal and paged. Without, keys lie beside their queries, and all are seen.
+    With BRANCHES, only tiles at an edge are masked. Except on Hopper, that would make warps share rows.
+    """
+    begin(OVERLAP)
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_value = tl.program_id(0) // KV_HEADS * VALUES
+    items = plan + tl.load(plan + 4 + kind)
+    for index in range(tl.program_id(1), tl.load(plan + 1 + kind), tl.num_programs(1)):
+        item = items + index * 8
+        table = tables + tl.load(item).to(tl.int64) * table_step
+        first_token, start = tl.load(item + 1).to(tl.int64), tl.load(item + 2)
+        first_row, end_row = tl.load(item + 3), tl.load(item + 4)
+        low, high, slot = tl.load(item + 5), tl.load(item + 6), tl.load(item + 7)
+
+        row = first_row + tl.arange(0, ROWS)
+        present = row < end_row
+        token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
+        position = start + row // GROUP
+        earliest, latest = start + first_row // GROUP, start + (end_row - 1) // GROUP
+        if WINDOWED:
+            low = tl.maximum(low, earliest - window + 1)
+            high = tl.minimum(high, latest + window)
+        query = queries + token * query_step + head * query_head_step
+        if SIZE <= WIDTH:
+            q = _load(query, present, 0, WIDTH, SIZE, DTYPE)
+        if SLOPED:
+            slope = tl.load(slopes + head) * -_LOG2_E
+
+        all_top, all_mass, all_total = _fresh(ROWS, VALUES)
+        # Two loops: with the join inside one, ptxas makes Hopper's tensor cores wait after every instruction.
+        for segment in range(low // SEGMENT, tl.cdiv(high, SEGMENT)):
+            begun, end = tl.maximum(low, segment * SEGMENT), tl.minimum(high, (segment + 1) * SEGMENT)
+            top, mass, total = _fresh(ROWS, VALUES)
+            # Read a tile ahead, or the wait for it would keep keys and values from being prefetched.
+            block = tl.load(table + begun // BLOCK, begun < end, 0) if BLOCK >= KEYS else 0
+            for tile in range(begun // KEYS, tl.cdiv(end, KEYS)):
+                base, offset = tile * KEYS, tl.arange(0, KEYS)
+                where = base + offset
+                stored = (where >= low) & (where < high)
+                if BLOCK == 0:
+                    origin = first_token + base
+                elif BLOCK % KEYS == 0:
+                    origin = block.to(tl.int64) * (2 * BLOCK) + base % BLOCK
+                    block = tl.load(table + (base + KEYS) // BLOCK, base + KEYS < high, 0)
+                else:
+                    origin = tl.load(table + where // BLOCK, stored, 0).to(tl.int64) * (2 * BLOCK)
+                    offset = where % BLOCK
+                key = keys + kv_head * KEY_HEAD_STEP + origin * KEY_STEP + offset * KEY_STEP
+                value = values + kv_head * VALUE_HEAD_STEP + origin * VALUE_STEP + offset * VALUE_STEP
+
+                if SIZE <= WIDTH:
+                    k = _load(key, stored, 0, WIDTH, SIZE, DTYPE)
+                    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                else:  # A head too wide to keep at hand.
+                    scores = tl.zeros([ROWS, KEYS], tl.float32)
+                    for first in range(0, SIZE, WIDTH):
+                        piece = _load(query, present, first, WIDTH, SIZE, DTYPE)
+                        k = _load(key, stored, first, WIDTH, SIZE, DTYPE)
+                        scores = tl.dot(piece, tl.trans(k), scores, input_precision="ieee")
+                factor = scale * _LOG2_E
+                if CAPPED:
+                    scores, factor = tanh(scores * (scale / cap)), cap * _LOG2_E
+                if SLOPED:
+                    distance = (position[:, None] - where[None, :]).to(tl.float32)
+                    scores, factor = tl.fma(distance, slope[:, None], scores * factor), 1.0
+
+                at_an_edge = base + KEYS > (earliest + 1 if BLOCK > 0 else high)
+                if WINDOWED:
+                    at_an_edge |= (base <= latest - window) | (base + KEYS > earliest + window)
+                if at_an_edge if BRANCHES else True:
+                    seen = where[None, :] <= position[:, None] if BLOCK > 0 else stored[None, :]
+                    if WINDOWED:
+                        seen = seen & (tl.abs(position[:, None] - where[None, :]) < window)
+                    scores = tl.where(seen, scores, float("-inf"))
+
+                highest = tl.maximum(top, tl.max(scores, 1) * factor)
+                weights = tl.exp2(tl.fma(scores, factor, -highest[:, None]))
+                decay = tl.exp2(top - highest)
+                top, mass = highest, tl.fma(mass, decay, tl.sum(weights, 1))
+                v = _load(value, stored, first_value, VALUES, SIZE, DTYPE)
+                total = tl.dot(weights.to(DTYPE), v, total * decay[:, None], input_precision="ieee")
+            all_top, all_mass, all_total = _join(all_top, all_mass, all_total, top, mass, total)
+
+        column = first_value + tl.arange(0, VALUES)[None, :]
+        wanted = present[:, None] & (column < SIZE)
+        if slot < 0:
+            place = (token * (KV_HEADS * GROUP) + head) * SIZE
+            result = (all_total / all_mass[:, None]).to(out.dtype.element_ty)
+            tl.store(out + place[:, None] + column, result, wanted)
+        else:
+            part = (slot + tl.arange(0, ROWS)) * KV_HEADS + kv_head
+            tl.store(partial_totals + part[:, None] * SIZE + column, all_total, wanted)
+            if first_value == 0:
+                tl.store(partial_stats + 2 * part, all_top, present)
+                tl.store(partial_stats + 2 * part + 1, all_mass, present)
+
+
+@triton.jit
+def merge(
+    out, plan, partial_totals, partial_stats,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    ROWS: tl.constexpr, VALUES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Finishes the rows whose segments ran as items of their own."""
+    begin(OVERLAP)
+    kv_head = tl.program_id(0) % KV_HEADS
+    column = tl.program_id(0) // KV_HEADS * VALUES + tl.arange(0, VALUES)[None, :]
+    items = plan + tl.load(plan + 6)
+    for index in range(tl.program_id(1), tl.load(plan + 3), tl.num_programs(1)):
+        item = items + index * 8
+        first_token = tl.load(item + 1).to(tl.int64)
+        first_row, end_row = tl.load(item + 3), tl.load(item + 4)
+        segments, slot = tl.load(item + 6), tl.load(item + 7)
+        for first in range(first_row, end_row, ROWS):
+            row = first + tl.arange(0, ROWS)
+            present = row < end_row
+            wanted = present[:, None] & (column < SIZE)
+            top, mass, total = _fresh(ROWS, VALUES)
+            for segment in tl.range(segments, num_stages=4):
+                part = (slot + segment * (end_row - first_row) + row - first_row) * KV_HEADS + kv_head
+                later_top = tl.load(partial_stats + 2 * part, present, 0.0)
+                later_mass = tl.load(partial_stats + 2 * part + 1, present, 1.0)
+                later_total = tl.load(partial_totals + part[:, None] * SIZE + column, wanted, 0.0)
+                top, mass, total = _join(top, mass, total, later_top, later_mass, later_total)
+            place = ((first_token + row // GROUP) * KV_HEADS + kv_head) * GROUP + row % GROUP
+            result = (total / mass[:, None]).to(out.dtype.element_ty)
+            tl.store(out + place[:, None] * SIZE + column, result, wanted)

@@ -1,0 +1,122 @@
+"""A step's spans as lists of work on the card, at a fixed address, so that one graph serves any step."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from octavo_kv_cache.cuda.launch import pinned
+from octavo_kv_cache.cuda.tiling import Tiling, default_tiling
+
+HEADER = 8
+"""The number of tokens; how many long, short and merging items there are; where each list begins."""
+LONG, SHORT = range(2)
+MOST_SHORT_TOKENS = 32
+_PARTIAL_BYTES = 64 << 20
+
+# An item's fields. It is some rows of a span, against the keys from _LOW to _HIGH. With a _SLOT other than
+# -1 its result is partial. A merging item has its number of segments for _HIGH.
+_TABLE, _TOKEN, _START, _FIRST, _END, _LOW, _HIGH, _SLOT = range(8)
+_FIELDS = 8
+
+Integers = NDArray[np.integer[Any]]
+
+
+class Plan:
+    """Make one for a cache, and `update` it before each step. Until then it has no tokens."""
+
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        size: int,
+        dtype: torch.dtype,
+        most_tokens: int,
+        device: torch.device | str = "cuda",
+        tiling: Tiling | None = None,
+    ) -> None:
+        """`size` is a head's, and `dtype` the cache's."""
+        if heads % kv_heads:
+            raise ValueError(f"{heads} query heads cannot share {kv_heads} KV heads equally")
+        self.heads, self.kv_heads, self.size, self.most_tokens = heads, kv_heads, size, most_tokens
+        self.group = heads // kv_heads
+        self.tiling = tiling or default_tiling(size, dtype)
+        slots = min(_PARTIAL_BYTES // (4 * kv_heads * size), 1 << 16)
+        self.partial_totals = torch.empty(slots, kv_heads, size, dtype=torch.float32, device=device)
+        self.partial_stats = torch.empty(slots, kv_heads, 2, dtype=torch.float32, device=device)
+        items = most_tokens * (self.group // 16 + 1) + 2 * slots
+        self.data = torch.zeros(HEADER + most_tokens + _FIELDS * items, dtype=torch.int32, device=device)
+
+    def update(
+        self, rows: ArrayLike, starts: ArrayLike, counts: ArrayLike, tables: Integers, block_size: int
+    ) -> None:
+        """Span i is `counts[i]` tokens from position `starts[i]`, of the sequence in `tables[rows[i]]`.
+
+        The spans' tokens lie end to end. These are all host arrays, and nothing waits for the card.
+        """
+        spans = self._spans(rows, starts, counts)
+        span, offset = _spread(spans[:, _END] // self.group)
+        block, within = np.divmod(spans[span, _START] + offset, block_size)
+        self._send(spans, tables[spans[span, _TABLE], block] * block_size + within, causal=True)
+
+    def update_packed(self, counts: ArrayLike) -> None:
+        """For `packed_attention`: whole sequences of these lengths lie end to end."""
+        self._send(self._spans(0, 0, counts), np.zeros(np.sum(counts), np.int32), causal=False)
+
+    def _spans(self, rows: ArrayLike, starts: ArrayLike, counts: ArrayLike) -> Integers:
+        """Each as one item."""
+        lengths = np.asarray(counts, np.int32)
+        if lengths.sum() > self.most_tokens:
+            raise ValueError(f"the spans have {lengths.sum()} tokens, and the plan takes {self.most_tokens}")
+        spans = np.zeros((len(lengths), _FIELDS), np.int32)
+        spans[:, _TABLE], spans[:, _START], spans[:, _SLOT] = rows, starts, -1
+        spans[:, _TOKEN] = lengths.cumsum() - lengths
+        spans[:, _END] = lengths * self.group
+        spans[:, _HIGH] = spans[:, _START] + lengths
+        return spans
+
+    def _send(self, spans: Integers, slots: Integers, causal: bool) -> None:
+        is_short = spans[:, _END] <= MOST_SHORT_TOKENS * self.group
+        long = self._tiles(spans[~is_short], self.tiling.long.rows, causal)
+        short, merges = self._split(self._tiles(spans[is_short], self.tiling.short.rows, causal))
+        begins = np.cumsum([HEADER + len(slots), long.size, short.size])
+        header = [len(slots), len(long), len(short), len(merges), *begins, 0]
+        data = np.concatenate([header, slots, long.ravel(), short.ravel(), merges.ravel()], dtype=np.int32)
+        self.data[: len(data)].copy_(pinned(data), non_blocking=True)
+
+    def _tiles(self, spans: Integers, rows: int, causal: bool) -> Integers:
+        """The most keys first, so that the card does not end on a long one."""
+        if not len(spans):
+            return spans
+        span, tile = _spread(-(-spans[:, _END] // rows))
+        items = spans[span]
+        items[:, _FIRST] = tile * rows
+        items[:, _END] = np.minimum(items[:, _END], items[:, _FIRST] + rows)
+        if causal:
+            items[:, _HIGH] = items[:, _START] + (items[:, _END] - 1) // self.group + 1
+        return items[np.argsort(-items[:, _HIGH])]
+
+    def _split(self, items: Integers) -> tuple[Integers, Integers]:
+        """An item for each segment of the longest, while their results have room; and their merges."""
+        size = self.tiling.segment
+        segments, rows = -(-items[:, _HIGH] // size), items[:, _END] - items[:, _FIRST]
+        ends = (segments * rows).cumsum()
+        count = np.count_nonzero((segments > 1) & (ends <= len(self.partial_stats)))
+        if not count:
+            return items, items[:0]
+        merges = items[:count].copy()
+        merges[:, _SLOT] = (ends - segments * rows)[:count]
+        source, segment = _spread(segments[:count])
+        pieces = merges[source]
+        pieces[:, _LOW] = segment * size
+        pieces[:, _HIGH] = np.minimum(pieces[:, _HIGH], pieces[:, _LOW] + size)
+        pieces[:, _SLOT] += segment * rows[source]
+        merges[:, _HIGH] = segments[:count]
+        return np.concatenate([items[count:], pieces]), merges
+
+
+def _spread(counts: Integers) -> tuple[Integers, Integers]:
+    """Each index as often as its count says, and beside it 0, 1, 2 and so on."""
+    index = np.arange(len(counts)).repeat(counts)
+    return index, np.arange(len(index)) - (counts.cumsum() - counts)[index]

@@ -1,0 +1,41 @@
+"""The sizes in which attention takes its work."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from octavo_kv_cache.cuda.launch import card
+
+
+class QueryTile(NamedTuple):
+    rows: int
+    """A multiple of 16 for each warp, unless both kinds of span have this same tile."""
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`keys` and `segment` decide the bits of a result. The query tiles decide only its speed."""
+
+    keys: int
+    segment: int
+    short: QueryTile
+    """For spans of a few tokens, which are bound by reading."""
+    long: QueryTile
+
+
+def default_tiling(size: int, dtype: torch.dtype) -> Tiling:
+    """For heads of that size in a cache of that dtype."""
+    if dtype == torch.float32:  # No tensor cores.
+        return Tiling(16, 512, QueryTile(16, 4, 1), QueryTile(16, 4, 1))
+    stages = 3 if card().shared_bytes > 160_000 else 2
+    short = QueryTile(64, 4, stages)
+    if size > 128:
+        return Tiling(32, 512, short, short)
+    if card().capability > 90:  # One tile for both is exact, however the compiler lays it out there.
+        return Tiling(64, 512, short, short)
+    if card().capability < 90:  # Four warps would share the rows of a tile that is wider than high.
+        short = QueryTile(16, 1, stages)
+    return Tiling(64, 512, short, QueryTile(128, 8, stages))
