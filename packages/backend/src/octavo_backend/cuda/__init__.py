@@ -1,0 +1,50 @@
+"""The `cuda` backend. Every start asks whether it can run, so this file alone imports nothing of Triton."""
+
+import warnings
+from importlib.util import find_spec
+
+import torch
+
+from octavo_backend.backend import Backend
+
+__all__ = ["CudaBackend"]
+
+_LEAST_CAPABILITY = (8, 0)
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    preference = 100
+    exact = True
+    caveat = (
+        "has never run on a GPU: its kernels were checked only in Triton's interpreter and compiler. "
+        "docs/cuda.md has the command that checks it on yours."
+    )
+    collectives = "nccl"
+    visible_devices = "CUDA_VISIBLE_DEVICES"
+    ray_resource = "GPU"
+    kv_cache_dtypes = ("fp8",)
+
+    def __new__(cls, threads: int | None = None) -> "CudaBackend":
+        from octavo_backend.cuda.backend import TritonBackend
+
+        return super().__new__(TritonBackend if cls is CudaBackend else cls)
+
+    @classmethod
+    def device_count(cls) -> int:
+        return torch.cuda.device_count()
+
+    @classmethod
+    def why_unavailable(cls) -> str | None:
+        if not torch.version.cuda:
+            return "this torch was built without CUDA; install a CUDA build"
+        with warnings.catch_warnings(action="ignore"):  # Such as for an old driver that nobody asked for.
+            if not torch.cuda.is_available():
+                return "torch finds no NVIDIA GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            major, minor = torch.cuda.get_device_capability()
+        if (major, minor) < _LEAST_CAPABILITY:
+            return (
+                f"{torch.cuda.get_device_name()} has compute capability {major}.{minor}, and 8.0 (Ampere) "
+                "or later is needed; use --device cpu"
+            )
+        return None if find_spec("triton") else "Triton is not installed; install the one that torch names"

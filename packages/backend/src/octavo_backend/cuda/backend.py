@@ -1,0 +1,234 @@
+"""The ops of the `cuda` backend.
+
+`embed` gives float32, and so the residual is. A matmul gives the model's dtype, and other ops their input's.
+"""
+
+import gc
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+
+from octavo_backend.backend import Activation, Experts, LowRank, Norm, Weight
+from octavo_backend.cache import AttentionOptions, PagedCache
+from octavo_backend.cuda import CudaBackend, graphs, limits, matmul, rowwise, tiles, weights
+from octavo_backend.cuda.cache import CudaCache, CudaPackedAttention
+from octavo_backend.cuda.experts import mixture
+from octavo_backend.cuda.low_rank import add_low_rank
+from octavo_backend.cuda.sampler import CudaSampler
+from octavo_backend.cuda.weights import CardWeight
+from octavo_backend.limits import Limits
+from octavo_backend.quantized import Quantized, Scheme, round_to_nearest
+from octavo_backend.routing import Routing
+from octavo_kv_cache.cuda.launch import card, pinned, upload
+from octavo_protocol import ErrorCode, KVLayout, OctavoError
+
+KERNEL_VERSION = 1
+"""Raise it with any change to the kernels that changes a bit."""
+_INT4_GROUP = 64  # One scale for each half of a tile.
+_QUANTIZED_AT_ONCE = 1 << 25
+
+
+class TritonBackend(CudaBackend):
+    device = torch.device("cuda", 0)
+    block_size = 64
+    steps_in_flight = 2
+    warms_up = True
+
+    def __init__(self, threads: int | None = None) -> None:
+        super().__init__(threads)
+        card().overlap = tiles.measured().get("overlap", False)
+        total = torch.cuda.mem_get_info()[1]
+        self.default_batch_tokens, self.default_running = (8192, 2048) if total > 32 << 30 else (2048, 256)
+        # For the graphs themselves, blocks on their way in or out, and whatever is not captured.
+        self._spare_bytes = min(total // 16, 3 << 29)
+        self._graphs, self._stacks = graphs.Graphs(), weights.Stacks()
+
+    @property
+    def kernels(self) -> str:
+        sizes = {
+            key: (own["keys"], own["segment"]) for key, own in tiles.measured().get("attention", {}).items()
+        }
+        tuned = (
+            "." + hashlib.sha256(json.dumps(sizes, sort_keys=True).encode()).hexdigest()[:6] if sizes else ""
+        )
+        return f"sm_{card().capability} v{KERNEL_VERSION}{tuned}, Triton {triton.__version__}"
+
+    # Runtime
+
+    def free_memory(self) -> int:
+        torch.cuda.empty_cache()
+        free: int = torch.cuda.mem_get_info()[0]
+        return max(free - self._spare_bytes - self._graphs.rehearsal_bytes, 0)
+
+    def default_cache_bytes(self, one_context: int) -> int:
+        return self.free_memory()
+
+    def measure_limits(self, dtype: torch.dtype) -> Limits:
+        return limits.measure_limits(dtype, self.device, self.free_memory())
+
+    def bucket(self, tokens: int, most: int) -> int:
+        return graphs.bucket(tokens, most)
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[int], Tensor]:
+        return self.recorder()(step)
+
+    def recorder(self) -> Callable[[Callable[[], Tensor]], Callable[[int], Tensor]]:
+        return self._graphs.recorder()
+
+    def logit_rows(self, vocab_size: int) -> int:
+        """Enough that the head is bound by arithmetic, in whole tiles."""
+        rows = self.default_batch_tokens * 8192 // vocab_size
+        return min(1 << max(rows, 1).bit_length() - 1, 1024)
+
+    def allocate(self, layout: KVLayout, blocks: int, *, heads: int, rows: int, context: int) -> CudaCache:
+        if blocks * layout.block_bytes > self._spare_bytes:  # It may need what a trial step took.
+            gc.collect()
+            torch.cuda.empty_cache()
+        return CudaCache(layout, blocks, heads, rows, context, self.device)
+
+    def packed_attention(self, tokens: int, dtype: torch.dtype) -> CudaPackedAttention:
+        return CudaPackedAttention(tokens, dtype, self.device)
+
+    def sampler(self, history: Tensor) -> CudaSampler:
+        return CudaSampler(history)
+
+    def put(self, values: NDArray[np.int32], out: Tensor) -> None:
+        out[: len(values)].copy_(pinned(values), non_blocking=True)
+
+    def take(self, x: Tensor, rows: NDArray[np.int64], out: Tensor) -> None:
+        index, target = upload(rows, self.device), out[: len(rows)]
+        if x.dtype == out.dtype and target.is_contiguous():
+            torch.index_select(x, 0, index, out=target)
+        else:
+            target.copy_(x.index_select(0, index))
+
+    # Weights
+
+    def prepare_weight(self, parts: Sequence[Tensor], bias: Tensor | None, dtype: torch.dtype) -> Weight:
+        return weights.plain(parts, bias, dtype, self.device)
+
+    def quantize(self, matrix: Tensor, scheme: Scheme) -> Quantized:
+        """On the card, some rows at a time. The result lies where the matrix did."""
+        if scheme == "fp8" and card().capability < weights.FP8_CAPABILITY:
+            problem = f"fp8 needs compute capability 8.9, which {card().name} lacks. Use int8."
+            raise OctavoError(ErrorCode.NOT_IMPLEMENTED, problem, "quantize")
+        group = _INT4_GROUP if scheme == "int4" else None
+        pieces = matrix.split(max(_QUANTIZED_AT_ONCE // matrix.shape[1], 1))
+        whole = Quantized.join([round_to_nearest(rows.to(self.device), scheme, group) for rows in pieces])
+        scales = whole.scales.half() if group else whole.scales
+        return replace(whole, codes=whole.codes.to(matrix.device), scales=scales.to(matrix.device))
+
+    def why_widened(self, parts: Sequence[Quantized]) -> str | None:
+        return weights.why_widened(parts)
+
+    def prepare_quantized(
+        self, parts: Sequence[Quantized], bias: Tensor | None, dtype: torch.dtype
+    ) -> Weight:
+        if self.why_widened(parts):
+            return super().prepare_quantized(parts, bias, dtype)
+        return weights.coded(parts, bias, dtype, self.device)
+
+    def prepare_experts(
+        self, matrices: Iterable[Sequence[Tensor | Quantized]], dtype: torch.dtype
+    ) -> Experts:
+        """Each of the two lists has one weight, which stacks all the experts'."""
+        experts = super().prepare_experts(matrices, dtype)
+        return Experts([self._stacked(experts.firsts)], [self._stacked(experts.seconds)])
+
+    def _stacked(self, each: Sequence[Weight]) -> CardWeight:
+        return self._stacks.of(cast("Sequence[CardWeight]", each))
+
+    # Ops
+
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        return weights.embed(ids, _own(weight))
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return matmul.linear(x, _own(weight))
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        tile = tiles.matmul_tile(_own(weight), len(x))
+        out = rowwise.padded_rows(len(x), x, weight.outputs, torch.float32)
+        return matmul.multiply(x, _own(weight), tile, out=out)
+
+    def linear_by_head(self, x: Tensor, weights: Sequence[Weight]) -> Tensor:
+        stack = self._stacked(weights)
+        return matmul.multiply(x, stack, tiles.ruled_tile(stack.kind, stack.outputs * stack.count, len(x)))
+
+    def gated_mlp(self, x: Tensor, first: Weight, second: Weight, kind: Activation) -> Tensor:
+        return matmul.linear(matmul.linear(x, _own(first), gate=kind), _own(second))
+
+    def moe(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        routing: Routing,
+        bias: Tensor | None,
+        kind: Activation,
+    ) -> Tensor:
+        return mixture(x, logits, experts, routing, bias, kind)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        sizes = [part.shape[-1] for part in parts]
+        out = parts[0].new_empty(*parts[0].shape[:-1], sum(sizes))
+        for part, target in zip(parts, out.split(sizes, -1), strict=True):
+            rowwise.each("copy", part, target)
+        return out
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rowwise.norm(x, None, norm)
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        return rowwise.norm(x, residual, norm)
+
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor) -> None:
+        rowwise.rope(x, positions, table)
+
+    def rope_and_attend(
+        self,
+        cache: PagedCache,
+        layer: int,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        positions: Tensor,
+        table: Tensor,
+        options: AttentionOptions,
+    ) -> Tensor:
+        if isinstance(cache, CudaCache):
+            return cache.attend(layer, *qkv, options, (positions, table))
+        return super().rope_and_attend(cache, layer, qkv, positions, table, options)
+
+    def act(self, x: Tensor, kind: Activation) -> Tensor:
+        return rowwise.each(kind, x, x.new_empty(x.shape))
+
+    def gated_act(self, x: Tensor, kind: Activation) -> Tensor:
+        return matmul.gated_act(x, kind)
+
+    def add_low_rank(
+        self, x: Tensor, slots: Tensor, adapters: Sequence[Sequence[LowRank]], out: Tensor
+    ) -> None:
+        add_low_rank(x, slots, adapters, out)
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        rowwise.each("scale", x, x, number=factor)
+
+    def clamp(self, x: Tensor, limit: float) -> None:
+        rowwise.each("clamp", x, x, number=limit)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        rowwise.each("soft_cap", x, x, number=cap)
+
+    def add(self, x: Tensor, total: Tensor, gate: Tensor | None = None) -> None:
+        rowwise.each("add", x, total, gate)
+
+
+def _own(weight: Weight) -> CardWeight:
+    return cast("CardWeight", weight)

@@ -1,0 +1,48 @@
+"""A mixture of experts in five launches, whose sizes do not depend on what the tokens choose."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from octavo_backend.backend import Experts
+from octavo_backend.cuda import rowwise, tiles
+from octavo_backend.cuda.kernels import experts as kernels
+from octavo_backend.cuda.matmul import Assignment, multiply
+from octavo_backend.cuda.weights import CardWeight
+from octavo_backend.routing import Routing
+from octavo_kv_cache.cuda.launch import launch, parts_of, power_of_2
+
+
+def mixture(
+    x: Tensor, logits: Tensor, experts: Experts, routing: Routing, bias: Tensor | None, kind: str
+) -> Tensor:
+    """Each of the experts' two lists is one stack."""
+    first, second = (cast("CardWeight", stack[0]) for stack in (experts.firsts, experts.seconds))
+    (tokens, size), count, held, top_k = x.shape, logits.shape[1], first.count, routing.top_k
+    if not routing.fits(count) or experts.first + held > count or (len(logits), second.outputs) != x.shape:
+        raise ValueError(f"{routing} and these tensors do not fit {held} experts of {second.outputs} inputs")
+    chosen, shares = (x.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    each = count // routing.groups
+    launch(
+        kernels.choose, (tokens,), logits, logits if bias is None else bias, chosen, shares,
+        rowwise.steps(logits)[0], float(routing.scale), experts.first,
+        GROUPS=routing.groups, EACH=each, TOP_K=top_k, TOP_GROUPS=routing.top_groups,
+        GROUP_SCORE=routing.group_score, SIGMOID=bool(routing.sigmoid), NORMALIZE=bool(routing.normalize),
+        BIASED=bias is not None, HEIGHT=power_of_2(routing.groups), WIDTH=power_of_2(each),
+        RANKS=power_of_2(top_k), warps=1,
+    )  # fmt: skip
+    assigned = Assignment(chosen.new_empty(held), chosen.new_empty(held, tokens), tokens, top_k)
+    launch(kernels.enlist, (held,), chosen, *assigned[:3], TOP_K=top_k, WIDTH=1024)
+
+    busy, rows = min(held, tokens * top_k), parts_of(tokens * top_k, count)
+    results = x
+    for weight, gate in ((first, kind), (second, "")):
+        tile = tiles.ruled_tile(weight.kind, weight.outputs * busy, rows)
+        results = multiply(results, weight, tile, gate=gate, assigned=assigned)
+    out = results.new_empty(tokens, size)
+    launch(
+        kernels.combine, (tokens, parts_of(size, 1024)), results, chosen, shares, out, size, held,
+        TOP_K=top_k, WIDTH=1024,
+    )  # fmt: skip
+    return out

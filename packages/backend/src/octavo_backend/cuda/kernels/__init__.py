@@ -1,0 +1,1 @@
+"""Triton source. Names in capitals are fixed when a kernel is compiled."""

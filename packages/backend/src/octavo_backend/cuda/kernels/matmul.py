@@ -1,0 +1,150 @@
+"""The one matmul: a tile of the weight times the transposed input, summed over the inputs in order.
+
+No sum is split among programs, so a row's bits depend neither on the other rows nor on the tile's size.
+"""
+
+import triton
+import triton.language as tl
+
+from octavo_backend.cuda.kernels.rowwise import activate
+from octavo_kv_cache.cuda.kernels.common import begin
+
+_BAND = tl.constexpr(8)  # So many tiles of rows share each tile of the weight while it is in the L2 cache.
+
+
+@triton.jit
+def _inputs(starts, present, first, inputs, DEPTH: tl.constexpr, EVEN: tl.constexpr):
+    column = first + tl.arange(0, DEPTH)[:, None]
+    wanted = present[None, :]
+    if not EVEN:
+        wanted = wanted & (column < inputs)
+    return tl.load(starts[None, :] + column, wanted, 0.0)
+
+
+@triton.jit
+def _widen(codes, scales, offsets, first, GROUP: tl.constexpr, OFFSET: tl.constexpr, OUTPUTS: tl.constexpr):
+    """64 columns of float32 codes, from column `first`, as weights."""
+    if GROUP >= 64:
+        weights = codes * tl.load(scales + first // GROUP).to(tl.float32)[:, None]
+        if OFFSET:
+            weights += tl.load(offsets + first // GROUP).to(tl.float32)[:, None]
+    else:
+        own = first // GROUP + tl.arange(0, 64 // GROUP)[None, :]
+        groups = tl.reshape(codes, [OUTPUTS, 64 // GROUP, GROUP])
+        groups *= tl.load(scales[:, None] + own).to(tl.float32)[:, :, None]
+        if OFFSET:
+            groups += tl.load(offsets[:, None] + own).to(tl.float32)[:, :, None]
+        weights = tl.reshape(groups, [OUTPUTS, 64])
+    return weights
+
+
+@triton.jit
+def _as_float(unsigned, ZERO: tl.constexpr):
+    """Less ZERO. Setting the low bits of 2**23 is several times quicker than a conversion."""
+    return (unsigned | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
+
+
+@triton.jit
+def _grouped_product(
+    weights, scales, offsets, x, present, inputs, BITS: tl.constexpr, GROUP: tl.constexpr,
+    OFFSET: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, EVEN: tl.constexpr,
+):  # fmt: skip
+    """Codes are widened on their way to the tensor cores, 128 columns at a time."""
+    total = tl.zeros([OUTPUTS, ROWS], tl.float32)
+    starts = weights[:, None] + tl.arange(0, 64)[None, :]
+    for step in range(tl.cdiv(inputs, 128)):
+        if BITS == 4:
+            pairs = tl.load(starts + step * 64).to(tl.int32)
+        for half in tl.static_range(2):
+            first = step * 128 + half * 64
+            if BITS == 4:
+                codes = _as_float((pairs >> (4 * half)) & 15, 8)
+            elif weights.dtype.element_ty == tl.int8:
+                codes = _as_float(tl.load(starts + first).to(tl.int32) + 128, 128)
+            else:
+                codes = tl.load(starts + first).to(tl.float32)
+            piece = _inputs(x, present, first, inputs, 64, EVEN)
+            widened = _widen(codes, scales, offsets, first, GROUP, OFFSET, OUTPUTS)
+            total = tl.dot(widened.to(piece.dtype), piece, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _product(
+    weights, x, present, inputs,
+    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr,
+):  # fmt: skip
+    SUM: tl.constexpr = tl.int32 if weights.dtype.element_ty == tl.int8 else tl.float32
+    total = tl.zeros([OUTPUTS, ROWS], SUM)
+    for first in range(0, inputs, DEPTH):
+        column = first + tl.arange(0, DEPTH)[None, :]
+        starts = weights[:, None] + column
+        tile = tl.load(starts) if EVEN else tl.load(starts, column < inputs, 0.0)
+        piece = _inputs(x, present, first, inputs, DEPTH, EVEN)
+        total = tl.dot(tile, piece.to(tile.dtype), total, input_precision="ieee", out_dtype=SUM)
+    return total.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows", "row_tiles", "stacked"])
+def matmul(
+    x, x_scales, data, scales, offsets, bias, out, counts, members,
+    rows, row_tiles, stacked, outputs, inputs, x_step, x_head_step, data_step, scale_step, out_step,
+    BITS: tl.constexpr, GROUP: tl.constexpr, OFFSET: tl.constexpr, BIASED: tl.constexpr,
+    GATE: tl.constexpr, EXPERTS: tl.constexpr, FAN: tl.constexpr,
+    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """`data` is `stacked` weights: one for each head along the grid's second axis, or one for each expert.
+
+    With a GATE, which names an activation, a weight has `outputs` gates and then as many other outputs.
+    With EXPERTS, `members[e]` lists `counts[e]` rows of `out`, and row i takes row i // FAN of x.
+    """
+    begin(OVERLAP)
+    WIDTH: tl.constexpr = OUTPUTS // 2 if GATE != "" else OUTPUTS
+    in_band = _BAND * tl.cdiv(outputs, WIDTH)
+    band, within = tl.program_id(0) // in_band * _BAND, tl.program_id(0) % in_band
+    height = tl.minimum(row_tiles - band, _BAND)
+    row_tile, first_output = band + within % height, within // height * WIDTH
+    head = tl.program_id(1)
+    if EXPERTS > 0:
+        each = tl.arange(0, EXPERTS)
+        tiles = tl.cdiv(tl.load(counts + each, each < stacked, 0), ROWS)
+        before = tl.cumsum(tiles, 0) <= row_tile
+        matrix = tl.sum(before.to(tl.int32))
+        if matrix >= stacked:
+            return
+        member = (row_tile - tl.sum(tl.where(before, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+        present = member < tl.load(counts + matrix)
+        row = tl.load(members + matrix * rows + member, present, 0)
+    else:
+        matrix = head
+        row = row_tile * ROWS + tl.arange(0, ROWS)
+        present = row < rows
+
+    lane = tl.arange(0, OUTPUTS)
+    if GATE != "":  # Eight gates, then their eight partners: a thread's sums then come in pairs.
+        own = tl.minimum(first_output + lane // 16 * 8 + lane % 8, outputs - 1) + lane // 8 % 2 * outputs
+    else:
+        own = tl.minimum(first_output + lane, outputs - 1)
+    line = matrix.to(tl.int64) * (outputs * (OUTPUTS // WIDTH)) + own
+    weights = data + line * data_step
+    starts = x + (row // FAN).to(tl.int64) * x_step + head * x_head_step
+    if GROUP > 0:
+        total = _grouped_product(
+            weights, scales + line * scale_step, offsets + line * scale_step, starts, present, inputs,
+            BITS, GROUP, OFFSET, OUTPUTS, ROWS, EVEN,
+        )  # fmt: skip
+    else:
+        total = _product(weights, starts, present, inputs, OUTPUTS, ROWS, DEPTH, EVEN)
+        if BITS > 0:
+            row_scales = tl.load(x_scales + row // FAN * tl.num_programs(1) + head, present, 0.0)
+            total = total * tl.load(scales + line)[:, None] * row_scales[None, :]
+    if BIASED:
+        total += tl.load(bias + line).to(tl.float32)[:, None]
+    if GATE != "":
+        # Rounded as if stored, to give the bits of a plain matmul and a separate activation.
+        total = total.to(out.dtype.element_ty).to(tl.float32)
+        gate, up = tl.split(tl.permute(tl.reshape(total, [OUTPUTS // 16, 2, 8, ROWS]), [0, 2, 3, 1]))
+        total = tl.reshape(activate(gate, GATE) * up, [WIDTH, ROWS])
+    column = first_output + tl.arange(0, WIDTH)[:, None]
+    target = out + row.to(tl.int64)[None, :] * out_step + head * outputs + column
+    tl.store(target, total.to(out.dtype.element_ty), present[None, :] & (column < outputs))

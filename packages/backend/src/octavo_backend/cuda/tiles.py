@@ -1,0 +1,100 @@
+"""The sizes of tiles: from the table that gpu/tune.py measured for this card, or else by rule."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from octavo_backend.cuda.weights import CardWeight
+from octavo_kv_cache.cuda.launch import card, parts_of, power_of_2
+from octavo_kv_cache.cuda.tiling import QueryTile, Tiling, default_tiling
+
+TABLE = Path(__file__).with_name("tiles.json")
+VERSION = 1
+_CUBLAS_FROM_ROWS = 512
+
+
+class Tile(NamedTuple):
+    outputs: int
+    rows: int
+    depth: int
+    """Inputs at a time. A grouped weight always takes 128."""
+    warps: int
+    stages: int
+    cublas: bool = False
+    """Whether cuBLAS is quicker. It is used only once it has given the same bits as this tile."""
+
+
+@functools.cache
+def measured() -> dict[str, Any]:
+    table = json.loads(TABLE.read_text())
+    if table["version"] != VERSION:
+        raise ValueError(
+            f"{TABLE} is of version {table['version']}, not {VERSION}. Reinstall octavo-backend."
+        )
+    found: dict[str, Any] = table["cards"].get(card_key(), {})
+    return found
+
+
+def card_key() -> str:
+    """Cards of one capability and size share a table."""
+    return f"sm_{card().capability} x{card().processors}"
+
+
+def matmul_key(weight: CardWeight) -> str:
+    """Names all that was the same when the tiles were found to give the same bits."""
+    names = [str(dtype).removeprefix("torch.") for dtype in (weight.dtype, weight.data.dtype)]
+    groups = f" by {weight.group}{' with offsets' * (weight.offsets is not None)}" * bool(weight.group)
+    return f"{weight.outputs}x{weight.inputs} {' from '.join(dict.fromkeys(names))}{groups}"
+
+
+def attention_key(size: int, dtype: torch.dtype) -> str:
+    return f"{size} {str(dtype).removeprefix('torch.')}"
+
+
+def attention_tiling(size: int, dtype: torch.dtype) -> Tiling:
+    if found := measured().get("attention", {}).get(attention_key(size, dtype)):
+        return Tiling(found["keys"], found["segment"], QueryTile(*found["short"]), QueryTile(*found["long"]))
+    return default_tiling(size, dtype)
+
+
+def matmul_tile(weight: CardWeight, rows: int) -> Tile:
+    """A measured tile serves all numbers of rows up to its own, and the last serves those beyond."""
+    if by_rows := measured().get("matmul", {}).get(matmul_key(weight)):
+        sizes = sorted(map(int, by_rows))
+        return Tile(*by_rows[str(next((size for size in sizes if size >= rows), sizes[-1]))])
+    return ruled_tile(weight.kind, weight.outputs, rows)
+
+
+def ruled_tile(kind: str, outputs: int, rows: int) -> Tile:
+    """The largest that leaves most processors a program. Few rows are bound by reading: many stages."""
+    if kind == "float32":  # No tensor cores.
+        return Tile(16, 16, 64, 2, 3) if rows <= 64 else Tile(64, 64, 32, 4, 2)
+    height = max(power_of_2(rows), 16)
+    shapes = [(128, 256), (128, 128), (64, 128), (64, min(height, 64))]
+    if card().capability < 90 or kind.startswith("grouped"):
+        del shapes[0]
+    for wide, high in shapes:
+        programs = parts_of(outputs, wide) * parts_of(rows, high)
+        if high <= height and 4 * programs >= 3 * card().processors:
+            break
+    # Only plain weights: with other codes, a narrower tile may take another instruction and sum otherwise.
+    if kind == "plain" and 3 * programs < card().processors:
+        wide = 32
+    depth = (
+        128 if kind.startswith("grouped") else (128 if high <= 64 else 64) * (2 if kind == "by_row" else 1)
+    )
+    tile = Tile(wide, high, depth, 8 if wide == 128 else 4, 8 if high <= 64 else 4)
+    return fitted(kind, tile)._replace(cublas=kind == "plain" and rows >= _CUBLAS_FROM_ROWS)
+
+
+def fitted(kind: str, tile: Tile) -> Tile:
+    """With no more stages than the card's shared memory holds."""
+    weight_bits, input_bits = {"plain": (16, 16), "by_row": (8, 8), "grouped4": (4, 16), "grouped8": (8, 16)}[
+        kind
+    ]
+    stage = tile.depth * (tile.outputs * weight_bits + tile.rows * input_bits) // 8
+    widened = 2 * tile.depth * tile.outputs if kind.startswith("grouped") else 0
+    return tile._replace(stages=max(min(tile.stages, (card().shared_bytes - widened - 4096) // stage), 1))

@@ -1,0 +1,167 @@
+"""A weight's layouts on the card. Each has a row for each output.
+
+- Plain: the model's dtype.
+- By row: int8 or fp8 codes, and a float32 scale for each row. The input is encoded alike, token by token.
+- Grouped: any other quantized matrix, padded to 128 columns. The kernel widens it, and the input stays.
+  With 4 bits, byte j of each 64 holds code + 8 of columns j (low) and j + 64 (high).
+"""
+
+import logging
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from octavo_backend.backend import Weight
+from octavo_backend.cuda.kernels import rowwise
+from octavo_backend.quantized import Quantized
+from octavo_kv_cache.cuda.launch import card, launch, only_loading, parts_of
+
+FP8_CAPABILITY = 89
+_LEAST_GROUP = 8
+_STACKED = ("data", "bias", "scales", "offsets")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CardWeight(Weight):
+    dtype: torch.dtype
+    """Of its results."""
+    bits: int = 0
+    """0 if it is plain."""
+    group: int = 0
+    """0 unless it is grouped."""
+    scales: Tensor | None = None
+    offsets: Tensor | None = None
+    order: Tensor | None = None
+    """int32 [1, inputs]: the input that each column takes."""
+    count: int = 1
+    """How many weights of this shape lie one after another in the tensors."""
+
+    @property
+    def kind(self) -> str:
+        """What decides the best tile, beside the shape."""
+        if self.group:
+            return f"grouped{self.bits}"
+        return {1: "by_row", 2: "plain", 4: "float32"}[self.data.itemsize]
+
+    def or_data(self, part: Tensor | None) -> Tensor:
+        """A kernel needs an address even for what it does not read."""
+        return self.data if part is None else part
+
+
+def plain(
+    parts: Sequence[Tensor], bias: Tensor | None, dtype: torch.dtype, device: torch.device
+) -> CardWeight:
+    inputs = parts[0].shape[1]
+    if any(part.shape[1] != inputs for part in parts):
+        raise ValueError("the parts of a weight must have the same number of inputs")
+    data = torch.empty(sum(map(len, parts)), inputs, dtype=dtype, device=device)
+    for target, part in zip(data.split([*map(len, parts)]), parts, strict=True):
+        target.copy_(part.to(device))  # Converted and transposed there, which is quicker.
+    return CardWeight(data, _bias(bias, dtype, device), len(data), inputs, dtype)
+
+
+def why_widened(parts: Sequence[Quantized]) -> str | None:
+    if not Quantized.can_join(parts):
+        return "matrices that are multiplied as one have unlike orders or kinds of code"
+    if parts[0].codes.dtype != torch.int8 and card().capability < FP8_CAPABILITY:
+        return "fp8 needs compute capability 8.9"
+    if any(part.group < part.shape[1] and part.group % _LEAST_GROUP for part in parts):
+        return f"the cuda backend needs groups that are multiples of {_LEAST_GROUP}"
+    return None
+
+
+def coded(
+    parts: Sequence[Quantized], bias: Tensor | None, dtype: torch.dtype, device: torch.device
+) -> CardWeight:
+    matrix = Quantized.join(parts)
+    (outputs, inputs), codes = matrix.shape, matrix.codes.to(device).contiguous()
+    weight = CardWeight(codes, _bias(bias, dtype, device), outputs, inputs, dtype, matrix.bits)
+    if matrix.order is not None:
+        weight = replace(weight, order=matrix.order.to(device, torch.int32)[None].contiguous())
+    if matrix.group >= inputs and matrix.bits == 8 and matrix.offsets is None:
+        return replace(weight, scales=matrix.scales.to(device, torch.float32).contiguous())
+
+    padded = inputs + -inputs % 128
+    if matrix.group >= inputs:
+        group = padded
+    else:
+        group = math.gcd(matrix.group, 64) if matrix.group % 64 else matrix.group
+    source = torch.arange(0, padded, group, device=device).clamp(max=inputs - 1) // matrix.group
+    scales = matrix.scales.to(device)[:, source].contiguous()
+    offsets = None if matrix.offsets is None else matrix.offsets.to(device)[:, source].contiguous()
+    data = functional.pad(codes.view(torch.int8), (0, padded - inputs))
+    if matrix.bits == 4:
+        low, high = (data + 8).view(torch.uint8).view(outputs, -1, 2, 64).unbind(2)
+        data = (low | high << 4).flatten(1)
+    else:
+        data = data.view(codes.dtype)
+    return replace(weight, data=data, group=group, scales=scales, offsets=offsets)
+
+
+def embed(ids: Tensor, weight: CardWeight) -> Tensor:
+    out, scales = (
+        weight.data.new_empty(len(ids), weight.inputs, dtype=torch.float32),
+        weight.or_data(weight.scales),
+    )
+    launch(
+        rowwise.embed, (len(ids), parts_of(weight.inputs, 1024)), ids, weight.data, scales,
+        weight.or_data(weight.offsets), weight.or_data(weight.order), out,
+        weight.data.shape[1], scales.shape[1], weight.inputs,
+        BITS=weight.bits, GROUP=weight.group, OFFSET=weight.offsets is not None,
+        ORDERED=weight.order is not None, WIDTH=1024,
+    )  # fmt: skip
+    return out
+
+
+class Stacks:
+    """Experts' or heads' weights as one, so that one launch takes them all."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[int, ...], CardWeight] = {}
+        self._warned = False
+
+    def of(self, weights: Sequence[CardWeight]) -> CardWeight:
+        """The first call moves their memory into the stack, which lasts as long as they do."""
+        key = tuple(map(id, weights))
+        if key not in self._made:
+            self._made[key] = self._stack(weights)
+            weakref.finalize(weights[0], self._made.pop, key)
+        return self._made[key]
+
+    def _stack(self, weights: Sequence[CardWeight]) -> CardWeight:
+        if len({(weight.outputs, weight.inputs, weight.bias is None) for weight in weights}) > 1:
+            raise ValueError("the weights of experts or of heads must have one shape")
+        if len(set(map(_layout, weights))) > 1 or any(weight.order is not None for weight in weights):
+            if not self._warned:
+                log.warning("Quantized experts are widened: they differ in layout, or have an order.")
+            self._warned, weights = True, [*map(_widened, weights)]
+        joined = {}
+        for name in _STACKED:
+            if getattr(weights[0], name) is not None:
+                parts = [getattr(weight, name) for weight in weights]
+                joined[name] = torch.cat(parts)
+                for part, place in zip(parts, joined[name].chunk(len(parts)), strict=True):
+                    part.set_(place)
+        return replace(weights[0], count=len(weights), **joined)  # type: ignore[arg-type]
+
+
+def _layout(weight: CardWeight) -> tuple[object, ...]:
+    parts = (getattr(weight, name) for name in _STACKED)
+    return weight.bits, weight.group, *(None if part is None else part.dtype for part in parts)
+
+
+def _widened(weight: CardWeight) -> CardWeight:
+    with only_loading(False):
+        rows = embed(torch.arange(weight.outputs, dtype=torch.int32, device=weight.data.device), weight)
+    return plain([rows], weight.bias, weight.dtype, rows.device)
+
+
+def _bias(bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+    return None if bias is None else bias.to(device, dtype, copy=True).contiguous()
