@@ -72,7 +72,9 @@ class TritonBackend(CudaBackend):
         return self.free_memory()
 
     def measure_limits(self, dtype: torch.dtype) -> Limits:
-        return limits.measure_limits(dtype, self.device, self.free_memory())
+        found = limits.measure_limits(dtype, self.device, self.free_memory())
+        torch.cuda.empty_cache()  # An engine in another process may be about to size its cache.
+        return found
 
     def bucket(self, tokens: int, most: int) -> int:
         return graphs.bucket(tokens, most)

@@ -1,0 +1,229 @@
+"""Compiles the kernels, at the shapes of real models, for cards that are not here.
+
+    python gpu/compile.py            # each kernel once for sm_80 and sm_90
+    python gpu/compile.py --all      # every tile and option, for sm_86 and sm_89 too
+    python gpu/compile.py -k attention --cards 90
+
+A kernel fails if it needs more shared memory than the card has, spills registers in its inner loop, misses
+the tensor cores, or lays out attention's rows in a way that would not be exact.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+import traceback
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import simulator
+import torch
+import triton
+from simulator.torch_cuda import state
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from octavo_backend import Experts, LowRank, Norm, Routing
+from octavo_backend.cuda import CudaBackend, matmul, rowwise, tiles
+from octavo_backend.cuda.weights import CardWeight
+from octavo_kv_cache import cuda
+from octavo_kv_cache.cuda import mover, nvrtc
+from octavo_kv_cache.cuda.launch import card, only_loading
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype)  # Never touched, so it takes no memory.
+
+
+def weight(outputs, inputs, codes=BF16, bits=0, group=0, offsets=False, count=1):
+    data = empty(count * outputs, inputs // (2 if bits == 4 else 1), dtype=codes)
+    scales = empty(count * outputs, inputs // (group or inputs), dtype=torch.half if group else torch.float32)
+    parts = (scales if bits else None, scales if offsets else None)
+    return CardWeight(data, None, outputs, inputs, BF16, bits, group, *parts, count=count)
+
+
+def linear(ops, rows, outputs, inputs=4096, gate="", **layout):
+    matrix = weight(outputs, inputs, **layout)
+    tile = tiles.matmul_tile(matrix, rows)
+    matmul.multiply(empty(rows, inputs), matrix, tile, gate=gate)
+
+
+def attention(ops, tokens=4096, heads=(32, 8, 128), dtype=BF16, **options):
+    plan = cuda.Plan(*heads, dtype, tokens, "cpu", tiles.attention_tiling(heads[2], dtype))
+    q, k, v = empty(tokens, heads[0] + 2 * heads[1], heads[2]).split([heads[0], heads[1], heads[1]], 1)
+    if options.pop("packed", False):
+        cuda.packed_attention(q, k, v, plan, 0.1, **options)
+        return
+    blocks, tables = empty(4, 2, 64, *heads[1:], dtype=dtype), empty(4, 64, dtype=torch.int32)
+    cuda.write_kv(blocks, k, v, plan, (q, tables[0], empty(4, min(heads[2], 64), dtype=torch.float32)))
+    cuda.paged_attention(q, blocks, tables, plan, 0.1, **options)
+
+
+def rows(ops):
+    x, residual = empty(8, 4096), empty(8, 4096, dtype=torch.float32)
+    ops.embed(empty(8, dtype=torch.int32), weight(128, 4096))
+    ops.add_norm(x, residual, Norm(residual[0], 1e-5))
+    ops.gated_act(x, "silu")
+    ops.rope(x.view(8, 32, 128), empty(8, dtype=torch.int32), empty(4, 128, dtype=torch.float32))
+
+
+def other_rows(ops):
+    x, wide, ids = empty(8, 4096), empty(4096, dtype=torch.float32), empty(8, dtype=torch.int32)
+    ops.norm(x, Norm(wide, 1e-5, wide, centered=True))
+    ops.embed(ids, replace(weight(128, 4096, torch.uint8, 4, 32, True), order=ids[None]))
+    ops.embed(ids, weight(128, 4096, torch.int8, 8))
+    ops.add(x, x, x[:, :1])
+    rowwise.each("reorder", x, x, empty(8, 4096, dtype=torch.int32))
+    for kind in ("gelu", "gelu_tanh", "relu", "scale", "clamp", "soft_cap", "copy"):
+        rowwise.each(kind, x, x)
+
+
+def experts(ops, tokens=1, routing=Routing(8, True, 2.5, True, 8, 4, 2)):  # noqa: B008
+    stacks = Experts([weight(512, 1024, count=64)], [weight(1024, 256, count=64)])
+    logits = empty(tokens, 64, dtype=torch.float32)
+    ops.moe(empty(tokens, 1024), logits, stacks, routing, logits[0], "silu")
+
+
+def adapters(ops):
+    change = LowRank(weight(16, 4096), weight(4096, 16), 0)
+    ops.add_low_rank(empty(8, 4096), empty(8, dtype=torch.int32), [[change]], empty(8, 4096))
+
+
+def sampling(ops):
+    sampler = ops.sampler(torch.zeros(4, 4097, dtype=torch.int32))
+    sampler.warm_up(empty(4, 128256, dtype=torch.float32))
+
+
+INT8, INT4 = {"codes": torch.int8, "bits": 8}, {"codes": torch.uint8, "bits": 4, "group": 64}
+ONCE = {
+    "attention": attention,
+    "matmul, 1 row, gated": partial(linear, rows=1, outputs=28672, gate="silu"),
+    "matmul, int4": partial(linear, rows=1, outputs=4096, **INT4),
+    "matmul, int8": partial(linear, rows=1, outputs=4096, **INT8),
+    "rows": rows,
+    "experts": experts,
+    "adapters": adapters,
+    "sampling": sampling,
+}
+MORE = {
+    "other rows": other_rows,
+    "experts, many tokens": partial(experts, tokens=2048, routing=Routing(2)),
+    "attention, fp8": partial(attention, dtype=FP8),
+    "attention, float32": partial(attention, dtype=torch.float32),
+    "attention, options": partial(attention, window=1024, soft_cap=50, slopes=empty(32, dtype=torch.float32)),
+    "attention, packed": partial(attention, heads=(12, 12, 64), packed=True, window=65),
+    **{
+        f"attention, {heads}": partial(attention, heads=heads)
+        for heads in [(32, 8, 64), (32, 32, 80), (16, 8, 256), (16, 1, 576)]
+    },
+    "matmul, narrow": partial(linear, rows=1, outputs=2048),
+    "matmul, router": partial(linear, rows=1, outputs=64, codes=torch.float32),
+    "matmul, router, many rows": partial(linear, rows=512, outputs=64, codes=torch.float32),
+    "matmul, int4 by 32 with offsets": partial(
+        linear, rows=1, outputs=4096, **INT4 | {"group": 32}, offsets=True
+    ),
+    "matmul, int8 by 32": partial(linear, rows=1, outputs=4096, **INT8, group=32),
+    "matmul, fp8 by 128": partial(linear, rows=1, outputs=4096, codes=FP8, bits=8, group=128),
+    **{
+        f"matmul, {name}, {count} x {outputs}": partial(
+            linear, rows=count, outputs=outputs, gate=gate, **layout
+        )
+        for name, layout in {
+            "plain": {},
+            "fp8": {"codes": FP8, "bits": 8},
+            "int8": INT8,
+            "int4": INT4,
+        }.items()
+        for count, outputs, gate in [(64, 4096, ""), (256, 4096, ""), (4096, 28672, "silu")]
+    },
+}
+
+
+def spills_in_inner_loop(sass):
+    """Around it, attention's second sum may well wait in memory."""
+    code = [(int(address, 16), text) for address, text in re.findall(r"/\*(\w{4,})\*/ +(.*?);", sass)]
+    jumps = [(int(to[1], 16), at) for at, text in code if (to := re.search(r"BRA.* 0x(\w+)", text))]
+    loops = [" ".join(text for at, text in code if start <= at <= end) for start, end in jumps]
+    inner = min((loop for loop in loops if "MMA" in loop), key=len, default="")
+    return len(re.findall("LDL|STL", inner)) > inner.count(" ") // 200  # About one instruction in 50.
+
+
+def inspect(kernel, two_tiles):
+    """A line about it, and its faults."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        usage = subprocess.check_output(command, text=True)
+    registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+    shared, ptx, layouts = kernel.metadata.shared, kernel.asm["ptx"], kernel.asm["ttgir"]
+    unit = "wgmma" if "wgmma.mma" in ptx else "mma" if "mma.sync" in ptx else ""
+    in_float32 = re.search(r"tt\.dot .*: tensor<\d+x\d+xf32", layouts)
+    warps = re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", layouts)
+    faults = {
+        "too much shared memory": shared > card().shared_bytes,
+        "spills": spills_in_inner_loop(usage) if unit else spilled > 64,
+        "no tensor cores": kernel.name in ("matmul", "attend") and not (unit or in_float32),
+        "warps share a row": kernel.name == "attend" and two_tiles and set(warps) - {"1"},
+    }
+    line = f"{kernel.name:8} {registers:3} registers {spilled:4} spilled {shared:6} shared {unit:5}"
+    return line, [name for name, found in faults.items() if found]
+
+
+def check(capability, cases):
+    """Returns how many faults there were."""
+    state.card, loaded, failures = capability, [], 0
+    card.cache_clear()
+    tiles.measured.cache_clear()
+    ops = CudaBackend(1)
+    card().overlap = capability >= 90  # Whatever the table says: it only adds to the code.
+    CompiledKernel.__getitem__ = lambda kernel, grid: loaded.append(kernel)
+    print(f"sm_{capability}: the block mover is {len(nvrtc.compile_cubin(mover.SOURCE, capability))} bytes")
+    for name, case in cases.items():
+        if "fp8" in name and capability < 89:
+            continue
+        loaded.clear()
+        try:
+            with only_loading():
+                case(ops)
+        except Exception:
+            failures += 1
+            print(f"sm_{capability} {name}: FAILED\n{traceback.format_exc(-2)}", flush=True)
+        for kernel in dict.fromkeys(loaded):
+            line, faults = inspect(kernel, sum(each.name == "attend" for each in set(loaded)) > 1)
+            failures += len(faults)
+            print(f"sm_{capability} {name:32} {line} {', '.join(faults).upper()}", flush=True)
+    return failures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--all", action="store_true")
+    parser.add_argument("-k", default="", metavar="PATTERN", help="only the cases whose name has this")
+    parser.add_argument("--cards", type=int, nargs="+", choices=[80, 86, 89, 90])
+    options = parser.parse_args()
+    simulator.install(interpret=False)
+    driver = SimpleNamespace(
+        get_current_device=lambda: state.card,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", state.card, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    cases = {
+        name: case
+        for name, case in (ONCE | MORE if options.all else ONCE).items()
+        if re.search(options.k, name)
+    }
+    failures = sum(
+        check(each, cases) for each in options.cards or ([80, 86, 89, 90] if options.all else [80, 90])
+    )
+    print(f"Triton {triton.__version__}: {failures} faults.")
+    return bool(failures) or not cases
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,22 @@
+"""Stands in for a GPU, so that all of the cuda backend runs on a machine with none.
+
+It replaces torch.cuda and the driver, and nothing of Octavo. Everything happens at once and in order, so
+it cannot show a race, a speed, or what real tensor cores round.
+"""
+
+import os
+import sys
+
+from simulator import driver, torch_cuda
+
+
+def install(interpret: bool = True) -> None:
+    """Before Triton is imported. Kernels run in its interpreter, or else can only be compiled."""
+    if interpret:
+        assert "triton" not in sys.modules, "Triton reads TRITON_INTERPRET when it is imported"
+        os.environ["TRITON_INTERPRET"] = "1"
+        from simulator import interpreter
+
+        interpreter.install()
+    torch_cuda.install()
+    driver.install()

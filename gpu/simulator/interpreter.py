@@ -1,0 +1,125 @@
+"""Triton's interpreter, brought nearer to a card. It relies on the insides of Triton 3.6 to 3.9.
+
+- bfloat16 and fp8 round to nearest even. The interpreter truncates the one, and multiplies it as integers.
+- A matrix product adds 16 columns at a time to a float32 sum, in order, as tensor cores are taken to.
+  numpy's order would change with the tile's size.
+- Every access must lie inside a tensor that the kernel was given.
+- `variants` collects what a card would have had to compile.
+"""
+
+import functools
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime import interpreter, jit
+
+from simulator.torch_cuda import state
+
+variants = set()
+
+_NARROW = {"bf16": (torch.bfloat16, np.int16), "fp8e4nv": (torch.float8_e4m3fn, np.int8)}
+_REACH_FURTHER = ("down", "up")  # They find adapters by their distance from one of them.
+_one_at_a_time = threading.Lock()
+_allowed = []
+
+
+def _widened(handle):
+    if handle.dtype.scalar.name not in _NARROW:
+        return handle.data
+    dtype, bits = _NARROW[handle.dtype.scalar.name]
+    return torch.from_numpy(np.array(handle.data).view(bits)).view(dtype).float().numpy()
+
+
+def _cast(self, source, kind, *_):
+    values, stored = _widened(source), interpreter._get_np_dtype(kind)
+    if kind.scalar.name in _NARROW:
+        dtype, bits = _NARROW[kind.scalar.name]
+        narrow = torch.from_numpy(np.array(values, np.float32)).to(dtype)
+        values = narrow.view(getattr(torch, bits.__name__)).numpy().view(stored)
+    return interpreter.TensorHandle(values.astype(stored), kind.scalar)
+
+
+def _dot(self, a, b, total, *_):
+    left, right, data = _widened(a).astype(np.float64), _widened(b).astype(np.float64), total.data
+    for first in range(0, len(right), 16):
+        data = (data + left[:, first : first + 16] @ right[first : first + 16]).astype(data.dtype)
+    return interpreter.TensorHandle(data, total.dtype.scalar)
+
+
+def _keeping_booleans(binary_op):
+    """The interpreter labels a comparison with its operands' type, and then broadcasts it as that."""
+
+    def corrected(self, a, b, op):
+        result = binary_op(self, a, b, op)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
+    return corrected
+
+
+def _checked(access):
+    def checked(addresses, *arguments):
+        mask = arguments[0] if access.__name__ == "load" else arguments[1]
+        if _allowed and (used := addresses[np.broadcast_to(mask, addresses.shape).astype(bool)]).size:
+            low, high = int(used.min()), int(used.max())
+            assert any(start <= low and high < end for start, end in _allowed), "an access is out of bounds"
+        return access(addresses, *arguments)
+
+    return checked
+
+
+@functools.cache
+def _binder(kernel):
+    compiled = jit.JITFunction(kernel.fn, **kernel.kwargs)
+    backend = make_backend(GPUTarget("cuda", 90, 32))
+    return jit.create_function_from_signature(compiled.signature, compiled.params, backend)
+
+
+def install():
+    builder, run = interpreter.InterpreterBuilder, interpreter.InterpretedFunction.run
+    builder.cast_impl = builder.create_fp_to_fp = _cast
+    builder.create_dot = _dot
+    builder.binary_op = _keeping_booleans(builder.binary_op)
+    native = interpreter._interpreter
+    names = {name: getattr(native, name) for name in dir(native)}
+    interpreter._interpreter = SimpleNamespace(
+        **names | {"load": _checked(native.load), "store": _checked(native.store)}
+    )
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    plain_dtype = interpreter._get_np_dtype
+    by_name = functools.cache(lambda name: plain_dtype(tl.dtype(name)))
+    interpreter._get_np_dtype = lambda kind: (
+        np.dtype(np.uint64) if kind.scalar.is_ptr() else by_name(kind.scalar.name)
+    )
+    # Once, and not at every call of a function, which is most of the interpreter's time.
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter._patch_lang = lambda function: SimpleNamespace(restore=lambda: None)
+
+    def launch(kernel, *arguments, grid, warmup, **options):
+        variant = (kernel.fn.__qualname__, *map(str, _binder(kernel)(*arguments, **options)[1:]))
+        assert variant in variants or state.capturing is None, f"{variant} would compile during a capture"
+        assert min(grid) > 0 and max(grid[1:], default=0) < 1 << 16, f"a card has no grid of {grid}"
+        variants.add(variant)
+
+        def work():
+            with _one_at_a_time, np.errstate(all="ignore"):
+                storages = [x.untyped_storage() for x in arguments if isinstance(x, torch.Tensor)]
+                _allowed[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in storages]
+                if kernel.fn.__name__ in _REACH_FURTHER:
+                    _allowed.clear()
+                run(kernel, *arguments, grid=grid, warmup=False, **options)
+
+        if state.capturing:
+            state.capturing.work.append(work)
+        elif not warmup:
+            work()
+
+    interpreter.InterpretedFunction.run = launch
+    # Then torch fills new memory with NaN, or with the highest integer.
+    torch._C._set_deterministic_algorithms(True)  # The public call imports torch's compiler.

@@ -1,0 +1,69 @@
+"""These tests run on the GPU if there is one, and else on the simulator.
+
+The simulator is slow, so there the tests marked `long` run only with --long.
+"""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(
+    0, str(Path(__file__).parents[2] / "packages/core/tests/models")
+)  # For its table of families.
+SIMULATED = not torch.cuda.is_available()
+
+if SIMULATED:
+    import simulator
+
+    simulator.install()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run every test, even on the simulator")
+    parser.addoption("--shard", default="0/1", help="I/N: run every Nth test, from the Ith")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: too slow for the simulator in CI")
+    config.addinivalue_line("filterwarnings", "ignore:All-NaN")  # The interpreter, on padding.
+
+
+def pytest_collection_modifyitems(config, items):
+    first, step = map(int, config.getoption("shard").split("/"))
+    everything = config.getoption("long") or not SIMULATED
+    items[:] = [item for item in items if everything or not item.get_closest_marker("long")][first::step]
+
+
+@pytest.fixture(scope="session")
+def simulated():
+    return SIMULATED
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    from octavo_backend.cuda import CudaBackend
+
+    return CudaBackend(1)
+
+
+@pytest.fixture
+def compiled():
+    """Returns how many variants of kernels there have been so far."""
+    if SIMULATED:
+        yield lambda: len(simulator.interpreter.variants)
+        return
+    from triton import knobs
+
+    seen = []
+    with knobs.runtime.scope():
+        knobs.runtime.jit_post_compile_hook = lambda **facts: seen.append(facts["repr"])
+        yield lambda: len(seen)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)

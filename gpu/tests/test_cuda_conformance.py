@@ -1,0 +1,43 @@
+"""Every op against `reference`, alone and among other rows."""
+
+from dataclasses import replace
+
+import pytest
+
+from octavo_backend.conformance import CHECKS, DTYPES, rowwise
+
+# test_cuda_attention.py and test_cuda_sampling.py do their work in less time.
+SLOW = (
+    "attend",
+    "packed",
+    "capture",
+    "recorder",
+    "warm",
+    "sample",
+    "share_blocks",
+    "_blocks",
+    "copy",
+    "moe: quantized",
+)
+
+
+def verify(check, cuda, dtype):
+    outcome = check.run(cuda, dtype)
+    if outcome.status == "refused" and "capability 8.9" in outcome.reason:
+        pytest.skip(outcome.reason)
+    if outcome.status != "pass":
+        raise AssertionError(outcome.reason) from outcome.error
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("check", CHECKS, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_conforms(cuda, check, dtype):
+    verify(check, cuda, dtype)
+
+
+@pytest.mark.parametrize("check", [x for x in CHECKS if not any(word in x.name for word in SLOW)], ids=str)
+def test_conforms_on_three_rows(cuda, check, monkeypatch):
+    monkeypatch.setattr(rowwise, "ROWS", 3)
+    monkeypatch.setattr(rowwise, "SOME_ROWS", (1,))
+    verify(replace(check, cases=check.cases[-1:]) if check.name == "moe" else check, cuda, "bfloat16")

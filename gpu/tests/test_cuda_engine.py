@@ -1,0 +1,178 @@
+"""The whole engine on generated checkpoints: against transformers, and against itself under load."""
+
+import copy
+import random
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from test_families import CASES, prompt, scores, their_scores
+
+from octavo import LLM, OctavoError, SamplingParams
+from octavo_kv_cache.cuda.launch import card
+
+make_checkpoint = runpy.run_path(Path(__file__).parents[2] / "packages/core/tests/conftest.py")[
+    "make_checkpoint"
+]
+TOY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
+LARGE = {
+    "hidden_size": 1024,
+    "intermediate_size": 2816,
+    "num_attention_heads": 8,
+    "vocab_size": 32003,
+    "max_position_embeddings": 2048,
+}
+
+
+def start(folder, **settings):
+    return LLM(folder, **{"device": "cuda", "kv_cache_size": "32MiB", "max_running": 16} | settings)
+
+
+def params(tokens, **more):
+    return SamplingParams(
+        **{"max_tokens": tokens, "seed": 1, "ignore_eos": True, "prompt_logprobs": 0, "logprobs": 2} | more
+    )
+
+
+def bits(done):
+    choices = [(choice.token_ids, choice.logprobs, choice.top_logprobs) for choice in done.choices]
+    return choices, done.prompt_logprobs
+
+
+@pytest.fixture(scope="module")
+def toy(make_checkpoint):
+    return make_checkpoint(**TOY)
+
+
+def test_right_and_exact_and_nothing_compiles_while_serving(toy, compiled):
+    folder, model = toy
+    prompts = [prompt(6), prompt(3)]
+    each = [params(2), params(2, n=2, top_p=0.8, presence_penalty=1, prompt_logprobs=None)]
+    with start(folder, max_batch_tokens=5) as llm:
+        before = compiled()
+        together = llm.generate(prompts, each)
+        alone = [llm.generate([one], how)[0] for one, how in zip(prompts, each, strict=True)]
+        assert compiled() == before
+    assert (scores(alone[0]) - their_scores(model, alone[0])).abs().max() < 1e-4
+    assert list(map(bits, together)) == list(map(bits, alone))
+
+
+def test_the_cache_takes_what_a_trial_step_leaves(toy, simulated, monkeypatch):
+    if not simulated:
+        pytest.skip("the measurements do this, with the card to themselves")
+    from simulator.torch_cuda import state
+
+    monkeypatch.setattr(state, "free", 16 << 20)
+    monkeypatch.setattr(state.torch.cuda, "max_memory_reserved", lambda: 3 << 20)
+    with start(toy[0], kv_cache_size=None, max_batch_tokens=1) as llm:
+        info = llm._frontend.info
+    assert info.kv_blocks * info.kv_layout.block_bytes == 12 << 20  # Less a sixteenth to spare.
+
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("octavo_backend.cuda.rowwise.norm", fail)
+    with pytest.raises(OctavoError, match=r"a step of 9 tokens needs more than .* --max-batch-tokens"):
+        start(toy[0], max_batch_tokens=9)
+
+
+def test_an_old_card_is_refused(toy, simulated, monkeypatch):
+    if not simulated:
+        pytest.skip("needs the simulator")
+    from simulator.torch_cuda import state
+
+    monkeypatch.setattr(state.torch.cuda, "get_device_capability", lambda: (7, 5))
+    with pytest.raises(OctavoError, match=r"compute capability 7\.5, and 8\.0"):
+        start(toy[0])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", CASES)
+def test_every_family_in_float32(make_checkpoint, case, simulated):
+    folder, model = make_checkpoint(CASES[case][0], **CASES[case][1])
+    with start(folder, max_batch_tokens=2 if simulated else 40) as llm:
+        (done,) = llm.generate([prompt(3 if simulated else 290)], params(1 if simulated else 10))
+    assert (scores(done) - their_scores(model, done)).abs().mean() < 1e-4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["llama", "gemma2", "qwen3-moe", "deepseek-v3", "bloom"])
+def test_bfloat16_is_about_as_close_to_float32_as_transformers_own(make_checkpoint, case, simulated):
+    folder, model = make_checkpoint(CASES[case][0], **CASES[case][1])
+    with start(folder, dtype="bfloat16", max_batch_tokens=8 if simulated else 40) as llm:
+        (done,) = llm.generate([prompt(16 if simulated else 290)], params(1 if simulated else 10))
+    truth, narrow = their_scores(model, done), type(model).from_pretrained(folder, dtype="bfloat16")
+    ours, theirs = (scores(done) - truth).abs(), (their_scores(narrow, done) - truth).abs()
+    # Both round their activations, so chance decides a little. Of 16 tokens, it decides more.
+    assert ours.median() <= (2 if simulated else 1.2) * theirs.median()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"dtype": "float16"},
+        {"quantize": "int8"},
+        {"quantize": "int4"},
+        {"quantize": "fp8", "kv_cache_dtype": "fp8"},
+        {"speculate": "ngram"},
+    ],
+    ids=lambda settings: "-".join(settings.values()) or "bfloat16",
+)
+def test_exact_among_others_from_the_cache_and_after_preemption(
+    make_checkpoint, settings, simulated, compiled
+):
+    if "fp8" in settings.values() and card().capability < 89:
+        pytest.skip("no fp8")
+    folder, _ = make_checkpoint(**TOY if simulated else LARGE)
+    rng, (count, longest, tokens, chunk) = (
+        random.Random(0),
+        (2, 6, 3, 4) if simulated else (12, 1500, 150, 700),
+    )
+    stem = rng.choices(range(20), k=longest)
+    prompts = [stem[: longest >> seed % 4] + rng.choices(range(200), k=seed) for seed in range(count)]
+    each = [
+        params(
+            tokens,
+            seed=seed,
+            n=1 + seed % 2,
+            temperature=seed % 3 / 2,
+            top_p=0.9,
+            prompt_logprobs=[0, None, None][seed % 3],
+            repetition_penalty=[1, 1, 1, 1.2][seed % 4],
+        )
+        for seed in range(count)
+    ]
+    settings = {"dtype": "bfloat16", "load_format": "random"} | settings
+    with start(folder, **settings | {"speculate": None}, max_running=1, max_batch_tokens=chunk // 2) as llm:
+        alone = [
+            bits(llm.generate([one], how, cache_salt=str(how.seed))[0])
+            for one, how in zip(prompts, each, strict=True)
+        ]
+        block_bytes = llm._frontend.info.kv_layout.block_bytes
+    with start(folder, **settings, max_batch_tokens=chunk) as llm:
+        before = compiled()
+        assert list(map(bits, llm.generate(prompts, each))) == alone
+        assert list(map(bits, again := llm.generate(prompts, each))) == alone
+        assert compiled() == before
+    if not simulated:
+        assert max(done.metrics.cached_tokens for done in again) >= 1024
+        with start(folder, **settings, max_batch_tokens=chunk, kv_cache_size=36 * block_bytes) as llm:
+            assert list(map(bits, llm.generate(prompts, each))) == alone
+            assert llm._frontend.stats.preemptions
+
+
+@pytest.mark.long
+def test_an_adapter_beside_the_base_model(toy, tmp_path):
+    peft = pytest.importorskip("peft")
+    folder, model = toy
+    adapted = peft.get_peft_model(
+        copy.deepcopy(model), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    )
+    adapted.eval().save_pretrained(tmp_path, save_embedding_layers=False)
+    with start(folder, lora={"a": tmp_path}, max_batch_tokens=4) as llm:
+        for name, oracle in (("a", adapted), (None, model)):
+            (done,) = llm.generate([prompt(5)], params(2), lora=name)
+            assert (scores(done) - their_scores(oracle, done)).abs().max() < 1e-4

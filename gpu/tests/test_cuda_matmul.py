@@ -1,0 +1,82 @@
+"""A row's bits must not follow the tile, the fusion, or who multiplies."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from octavo_backend import Routing
+from octavo_backend.backend import Backend
+from octavo_backend.cuda import graphs, matmul, tiles
+from octavo_backend.cuda.tiles import Tile
+from octavo_kv_cache.cuda.launch import card
+
+BF16 = torch.bfloat16
+SCHEMES = [None, "int8", "fp8", "int4"]
+
+
+def weight(cuda, outputs, inputs, scheme=None, dtype=BF16):
+    if scheme == "fp8" and card().capability < 89:
+        pytest.skip("no fp8")
+    matrix = torch.randn(outputs, inputs, device=cuda.device) * inputs**-0.5
+    return cuda.prepare([cuda.quantize(matrix, scheme) if scheme else matrix], None, dtype)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_tiles_and_fusion_change_no_bit(cuda, scheme):
+    matrix, x = weight(cuda, 2 * 37, 200, scheme), torch.randn(19, 200).to(cuda.device, BF16)
+    apart = cuda.gated_act(matmul.multiply(x, matrix, Tile(64, 16, 64, 4, 2)), "silu")
+    assert torch.equal(matmul.multiply(x, matrix, Tile(128, 64, 128, 8, 2), gate="silu"), apart)
+
+
+def test_more_tiles_of_rows_than_one_band(cuda):
+    matrix, x = weight(cuda, 20, 16), torch.randn(16 * 9 + 1, 16).to(cuda.device, BF16)
+    got = matmul.multiply(x, matrix, Tile(16, 16, 16, 1, 1))
+    torch.testing.assert_close(got.float(), x.float() @ matrix.data.float().T, atol=0.01, rtol=0.01)
+
+
+def test_experts_with_several_tiles_with_none_and_on_other_ranks(cuda):
+    matrices = [[torch.randn(16, 16) / 4 for _ in range(3)] for _ in range(3)]
+    x, logits = torch.randn(20, 16), 2 * torch.eye(5)[[1] * 17 + [3, 0, 4]]
+
+    def mix(ops):
+        experts = replace(ops.prepare_experts(matrices, torch.float32), first=1)
+        return ops.moe(x.to(ops.device), logits.to(ops.device), experts, Routing(1), None, "gelu").cpu()
+
+    torch.testing.assert_close(mix(cuda), mix(Backend()), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+def test_cublas_stands_in_only_where_it_gave_the_same_bits(cuda, agrees, monkeypatch):
+    matrix, x, calls = weight(cuda, 32, 32), torch.randn(4, 32).to(cuda.device, BF16), []
+    tile = tiles.ruled_tile("plain", 32, 4)
+    expected = matmul.linear(x, matrix, "silu")
+
+    def library(a, b, out):
+        calls.append(a)
+        with matmul.only_loading(False):
+            matmul.multiply(a, matmul.CardWeight(b.T, None, 32, 32, BF16), tile, out=out)
+        return out if agrees else out.add_(1)
+
+    monkeypatch.setattr(torch, "mm", library)
+    monkeypatch.setattr(matmul, "_cublas_agrees", {})
+    replay = cuda.capture(lambda: matmul.linear(x, matrix, "silu", tile._replace(cublas=True)))
+    assert torch.equal(replay(4), expected)
+    assert any(a is x for a in calls) == agrees
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    "shape", [(6144, 4096), (4096, 14336), (28672, 4096), (2048, 2048), (960, 2560)], ids=str
+)
+def test_every_bucket_gives_the_same_bits_at_real_shapes(cuda, shape, scheme, simulated):
+    if simulated:
+        pytest.skip("needs a card")
+    matrix, x = weight(cuda, *shape, scheme), torch.randn(8192, shape[1], device=cuda.device).to(BF16)
+    whole, record = cuda.linear(x, matrix), cuda.recorder()
+    exact = x[:64].float() @ cuda.embed(torch.arange(shape[0], device=x.device).int(), matrix).T
+    assert (whole[:64] - exact).norm() / exact.norm() < {"fp8": 0.04, "int8": 0.02}.get(scheme, 0.005)
+    for rows in sorted({graphs.bucket(rows, 8192) for rows in range(1, 8193)}, reverse=True):
+        replay = record(lambda rows=rows: cuda.linear(x[:rows], matrix))
+        assert torch.equal(replay(rows), whole[:rows]), f"with {rows} rows"

@@ -1,0 +1,258 @@
+"""tune.py's candidates, and how each is judged."""
+
+import contextlib
+import itertools
+import math
+from functools import partial
+
+import shapes
+import timing
+import torch
+from triton.runtime.errors import OutOfResources
+
+from octavo_backend import AttentionOptions, Norm, Spans
+from octavo_backend.cuda import matmul, tiles
+from octavo_backend.cuda.tiles import Tile
+from octavo_kv_cache.cuda.launch import card, only_loading
+from octavo_kv_cache.cuda.tiling import QueryTile, Tiling, default_tiling
+from octavo_protocol import KVLayout
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+ROWS = (16, 32, 64, 128, 256, 512, 1024, 4096)
+PAST_THE_CACHE = 200 << 20
+
+
+def matmul_candidates(weight, rows):
+    """The rule's own comes first."""
+    found = [tiles.ruled_tile(weight.kind, weight.outputs, rows)._replace(cublas=False)]
+    if rows <= 64:
+        sizes = [(16, 512, 2), (32, 256, 2), (32, 256, 4), (64, 128, 4), (64, 256, 4), (128, 128, 4)]
+        tried = [
+            Tile(outputs, rows, depth, warps, stages) for outputs, depth, warps in sizes for stages in (4, 8)
+        ]
+    else:
+        sizes = [
+            (64, 64, 128, 4),
+            (64, 128, 128, 4),
+            (128, 64, 64, 4),
+            (128, 128, 64, 4),
+            (128, 128, 64, 8),
+            (128, 256, 64, 8),
+            (256, 128, 64, 8),
+        ]
+        tried = [Tile(*size, stages) for size in sizes for stages in (3, 6) if size[1] <= rows]
+    for tile in tried:
+        depth = 128 if weight.group else tile.depth * (2 if weight.bits else 1)
+        found.append(tiles.fitted(weight.kind, tile._replace(depth=depth)))
+    return list(dict.fromkeys(found))
+
+
+def attention_candidates(size, dtype):
+    """For each choice of bits, some tiles for short spans and some for long ones."""
+    rule = default_tiling(size, dtype)
+    shorts = dict.fromkeys([rule.short, QueryTile(64, 4, 2), QueryTile(16, 1, 2), QueryTile(16, 1, 3)])
+    longs = dict.fromkeys([rule.long, QueryTile(128, 8, 2), QueryTile(128, 8, 4), QueryTile(64, 4, 3)])
+    for keys, segment in dict.fromkeys([(rule.keys, rule.segment), (64, 256), (64, 1024), (128, 512)]):
+        yield [Tiling(keys, segment, short, long) for short, long in zip(itertools.cycle(shorts), longs)]
+
+
+class Trials:
+    def __init__(self, ops, configs, toy):
+        self.ops, self.configs, self.toy = ops, configs, toy
+        self.times, self.inexact = {}, []
+        card().overlap = False
+        self.rows, self.most = (ROWS[:1], 2) if toy else (ROWS, None)
+
+    def entries(self, parts):
+        """A name, and a function that puts its result into the card's table and returns a line about it."""
+        for part in parts:
+            if part == "attention":
+                for heads, dtype in self._attentions():
+                    yield f"attention {heads} {dtype}", partial(self.attention, heads, dtype)
+            elif part == "overlap":
+                yield part, self.overlap
+            else:
+                for shape in self._shapes(part):
+                    yield f"{part} {shape}", partial(self.matmul, part, *shape)
+
+    def compile(self, parts, index, count):
+        """Each variant once: a matmul's does not depend on its shape."""
+        jobs = {}
+        for part in sorted(set(parts) - {"attention", "overlap"}):
+            if self._shapes(part):
+                weight = self._weight(part, 256, 1024)
+                for gate, rows in itertools.product(("", "silu"), self.rows):
+                    x = self._random(rows, 1024)
+                    for tile in matmul_candidates(weight, rows)[: self.most]:
+                        jobs[part, gate, tile] = partial(matmul.multiply, x, weight, tile, gate=gate)
+        for heads, dtype in self._attentions() if "attention" in parts else ():
+            case = timing.Attention(self.ops, heads, dtype, 1, 1024, 40)
+            for tiling in itertools.chain(*attention_candidates(heads[2], dtype)):
+                jobs[heads, dtype, tiling] = lambda case=case, tiling=tiling: case.work(tiling)(0)
+        for job in list(jobs.values())[index::count]:
+            with only_loading(), contextlib.suppress(OutOfResources):
+                job()
+
+    def matmul(self, scheme, outputs, inputs, gate, table):
+        first = self._weight(scheme, outputs, inputs)
+        copies = 1 if self.toy else min(PAST_THE_CACHE // first.data.nbytes + 1, 32)
+        weights = [first, *(self._weight(scheme, outputs, inputs) for _ in range(copies - 1))]
+        x, key, best = self._random(self.rows[-1], inputs), tiles.matmul_key(first), {}
+        # One tile for all rows, so that every winner agrees with every other.
+        expected = matmul.multiply(x, first, Tile(64, 16, 128, 4, 2), gate=gate)
+        for rows in self.rows:
+            if outputs > 100_000 and rows > 1024:  # A head never has so many.
+                continue
+
+            def seconds(tile, rows=rows):
+                def work(index):
+                    return matmul.linear(x[:rows], weights[index], gate, tile)
+
+                result = timing.seconds(self.ops, work, copies if rows < 1024 else 1)
+                same = torch.equal(work(0), expected[:rows])
+                return (
+                    result
+                    if same and (not tile.cublas or matmul.cublas_agrees(x[:rows], first, tile))
+                    else None
+                )
+
+            candidates = matmul_candidates(first, rows)[: self.most]
+            best[rows] = self._quickest(f"{key}, {rows} rows", candidates, seconds)
+            if scheme == "bfloat16" and rows >= 128 and outputs < 100_000:
+                pair = [best[rows][0], best[rows][0]._replace(cublas=True)]
+                best[rows] = self._quickest(f"{key}, {rows} rows", pair, seconds)
+        table.setdefault("matmul", {})[key] = {str(rows): tile for rows, (tile, _) in best.items()}
+        return ", ".join(
+            f"{rows}: {time * 1e6:.0f} us{' (cuBLAS)' * tile.cublas}" for rows, (tile, time) in best.items()
+        )
+
+    def attention(self, heads, dtype, table):
+        sizes = (
+            [(1, 40, 40), (2, 40, 1), (1, 40, 1, 2)]
+            if self.toy
+            else [(1, 8192, 8192), (256, 1500, 1), (1, 1024, 1, 32)]
+        )
+        prefill, many, one = (timing.Attention(self.ops, heads, dtype, *size) for size in sizes)
+        key, results = tiles.attention_key(heads[2], dtype), []
+        for tilings in list(attention_candidates(heads[2], dtype))[: self.most]:
+            name, tilings = (
+                f"attention {key}, {tilings[0].keys} keys, segments of {tilings[0].segment}",
+                tilings[: self.most],
+            )
+            with contextlib.suppress(OutOfResources, LookupError):
+                long, in_prefill = self._quickest(f"{name}, long", tilings, prefill.seconds)
+                whole = prefill.work(long)(0)
+
+                def seconds(tiling, whole=whole):
+                    same = all(torch.equal(prefill.work(tiling, last)(0), whole[-last:]) for last in (1, 32))
+                    # A step of one user is about a third as long, so its attention counts three times.
+                    return many.seconds(tiling) / 8 + 3 * one.seconds(tiling) if same else None
+
+                short, in_decode = self._quickest(f"{name}, short", tilings, seconds)
+                results.append(
+                    (in_prefill / 30 + in_decode, Tiling(long.keys, long.segment, short.short, long.long))
+                )
+        best = min(results, key=lambda result: result[0])[1]
+        table.setdefault("attention", {})[key] = vars(best)
+        return (
+            f"{best}; {prefill.flops / prefill.seconds(best) / 1e12:.0f} TFLOP/s, "
+            f"{many.bytes / many.seconds(best) / 1e12:.2f} TB/s, one user {one.seconds(best) * 1e6:.1f} us"
+        )
+
+    def overlap(self, table):
+        """Layers of the first model, for one user and for many."""
+        if card().capability < 90 or self.toy:
+            table["overlap"] = False
+            return "needs a card of capability 9.0"
+        ops, config, totals = self.ops, self.configs[0], {False: 0, True: 0}
+        heads, kv_heads, size = shapes.heads(config)
+        qkv, out, first, second = (self._weight("bfloat16", *shape[:2]) for shape in self._layer(config))
+        norm, options = Norm(torch.ones(out.outputs, device=ops.device), 1e-5), AttentionOptions(size**-0.5)
+        layout = KVLayout(layers=1, kv_heads=kv_heads, head_size=size, block_size=64, dtype="bfloat16")
+        cache, angles = (
+            ops.allocate(layout, 128, heads=heads, rows=128, context=64),
+            self._random(128, size).float(),
+        )
+        cache.data.normal_()
+        for row in range(128):
+            cache.assign(row, 0, [row])
+
+        def layers(ids):
+            residual = x = ops.embed(ids, qkv)
+            for _ in range(16):
+                x = ops.linear(ops.add_norm(x, residual, norm), qkv).unflatten(1, (-1, size))
+                x = ops.rope_and_attend(
+                    cache, 0, x.split([heads, kv_heads, kv_heads], 1), ids, angles, options
+                )
+                x = ops.gated_mlp(
+                    ops.add_norm(ops.linear(x.flatten(1), out), residual, norm), first, second, "silu"
+                )
+            return x
+
+        try:
+            for users in (1, 128):
+                ids, results = torch.arange(users, dtype=torch.int32), []
+                cache.plan(Spans(ids.numpy(), ids.numpy() * 0 + 50, ids.numpy() * 0 + 1))
+                step = partial(layers, ids.to(ops.device))
+                for overlap in (False, True):
+                    card().overlap = overlap
+                    totals[overlap] += timing.seconds(ops, lambda _, step=step: step())
+                    results.append(ops.capture(step)(users))
+                if not torch.equal(*results):
+                    self.inexact.append(f"overlap, {users} users")
+                    totals[True] = math.inf
+        finally:
+            card().overlap = False  # As the helpers compiled the candidates that are still to come.
+        table["overlap"] = totals[True] < 0.99 * totals[False]
+        return f"{totals[False] * 1e3:.2f} ms without, {totals[True] * 1e3:.2f} ms with"
+
+    def _quickest(self, name, candidates, seconds):
+        """`seconds` returns None for a candidate that gives other bits."""
+        times = {}
+        for candidate in candidates:
+            with contextlib.suppress(OutOfResources):
+                if (time := seconds(candidate)) is None:
+                    self.inexact.append(f"{name}: {candidate}")
+                else:
+                    times[candidate] = time
+        self.times.setdefault(name, {}).update({str(candidate): time for candidate, time in times.items()})
+        if not times:
+            raise LookupError(f"no candidate for {name} is exact and fits")
+        return min(times.items(), key=lambda item: item[1])
+
+    def _random(self, *shape):
+        return torch.randn(shape, dtype=BF16, device=self.ops.device)
+
+    def _weight(self, scheme, outputs, inputs):
+        matrix = self._random(outputs, inputs) * inputs**-0.5
+        return self.ops.prepare(
+            [matrix if scheme == "bfloat16" else self.ops.quantize(matrix, scheme)], None, BF16
+        )
+
+    def _layer(self, config):
+        (heads, kv_heads, size), hidden, inner = (
+            shapes.heads(config),
+            config["hidden_size"],
+            config["intermediate_size"],
+        )
+        return [
+            ((heads + 2 * kv_heads) * size, hidden, ""),
+            (hidden, heads * size, ""),
+            (2 * inner, hidden, "silu"),
+            (hidden, inner, ""),
+        ]
+
+    def _shapes(self, scheme):
+        """Under int4 a head is int8."""
+        if scheme == "fp8" and card().capability < 89:
+            return []
+        layers = [shape for config in self.configs for shape in self._layer(config)]
+        heads = [
+            (config["vocab_size"], config["hidden_size"], "") for config in self.configs if scheme != "int4"
+        ]
+        return list(dict.fromkeys(layers + heads))
+
+    def _attentions(self):
+        return itertools.product(
+            dict.fromkeys(map(shapes.heads, self.configs)), [BF16, FP8][: 1 + (card().capability >= 89)]
+        )
