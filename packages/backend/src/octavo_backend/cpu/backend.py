@@ -290,7 +290,7 @@ class CpuBackend(Backend):
 
 def _expert_table(weights: Sequence[Weight], first: int, count: int) -> Array[Packed]:
     """Another rank's expert has a shape and no data."""
-    absent = _packed(weights[0])
+    absent = Packed.from_buffer_copy(_packed(weights[0]))
     absent.data = None
     table = (Packed * count)(*[absent] * count)
     table[first : first + len(weights)] = list(map(_packed, weights))
