@@ -55,7 +55,7 @@ QUOTES = [f"{RULES}\n\nQuote Section {number} in full, word for word." for numbe
 TASKS = {  # The prompts of each turn, and the most tokens of an answer.
     "edit": ([[prompt] for prompt in EDITS], 160),
     "quote": ([[prompt] for prompt in QUOTES], 160),
-    "prose": ([[prompt] for prompt in STORIES[:2]], 128),
+    "prose": ([[prompt] for prompt in STORIES[:8]], 96),
     "crowd": ([STORIES], 64),
 }
 

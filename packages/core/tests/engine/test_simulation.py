@@ -77,6 +77,9 @@ class ToySampler:
         self.history, self.rules = history, {}
 
     def sample(self, logits, readouts):
+        # On a device, a draw's write would race with the penalties of another in its row.
+        penalized = [one.row for one in readouts if one.draws and self.rules[one.row][0].presence_penalty]
+        assert len(penalized) == len(set(penalized))
         # Backwards, as a device may take them in any order.
         scores = [self.read_out(*pair) for pair in reversed(list(zip(logits, readouts, strict=True)))]
         return lambda: scores[::-1]

@@ -11,6 +11,7 @@ from plain_eagle import Head
 from octavo import LLM, OctavoError, SamplingParams
 from octavo.engine.speculation import features
 from octavo.engine.speculation.eagle import Eagle
+from octavo_backend import Backend
 from octavo_backend.cpu import CpuBackend
 
 pytestmark = pytest.mark.usefixtures("eager")
@@ -106,6 +107,13 @@ def test_other_layouts(target, heads, proposals, layout, tmp_path):
     with LLM(target[0], threads=1, speculate=head.save(tmp_path, layout)) as llm:
         assert bits(llm) == target[2]
     assert_oracle_agrees(head, proposals)
+
+
+def test_on_a_backend_that_warms_up(target, heads, proposals, tmp_path, monkeypatch):
+    monkeypatch.setattr(Backend, "warms_up", True)
+    with LLM(target[0], device="reference", threads=1, speculate=heads["eagle3"].save(tmp_path)) as llm:
+        assert bits(llm, PROMPTS[:1])[0][0] == target[2][0][0]
+    assert_oracle_agrees(heads["eagle3"], proposals)
 
 
 def test_a_cached_prefix_is_seen_only_if_the_head_has_read_it(target, heads, proposals, tmp_path):

@@ -45,4 +45,4 @@ class Features:
         newest_first = places[np.argsort((self._next - 1 - places) % len(self._rows))]
         positions, firsts = np.unique(self._positions[newest_first], return_index=True)
         unbroken = positions == np.arange(end - len(positions), end)
-        return newest_first.take(firsts[unbroken])
+        return np.asarray(newest_first[firsts[unbroken]], np.int64)
