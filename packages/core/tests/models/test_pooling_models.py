@@ -47,6 +47,7 @@ INPUTS.append([5, 1, 6, 7, 1])  # With the padding token, which moves positions 
 
 def save(folder, family, kind="AutoModel", **changes):
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # At these sizes, a second thread only spins.
     config = transformers.AutoConfig.for_model(family, **SIZES | OWN.get(family, {}) | changes)
     model = getattr(transformers, kind).from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
