@@ -52,13 +52,13 @@ def linear(ops, rows, outputs, inputs=4096, gate="", **layout):
     matmul.multiply(empty(rows, inputs), matrix, tile, gate=gate)
 
 
-def attention(ops, tokens=4096, heads=(32, 8, 128), dtype=BF16, **options):
+def attention(ops, tokens=4096, heads=(32, 8, 128), dtype=BF16, block=64, **options):
     plan = cuda.Plan(*heads, dtype, tokens, "cpu", tiles.attention_tiling(heads[2], dtype))
     q, k, v = empty(tokens, heads[0] + 2 * heads[1], heads[2]).split([heads[0], heads[1], heads[1]], 1)
     if options.pop("packed", False):
         cuda.packed_attention(q, k, v, plan, 0.1, **options)
         return
-    blocks, tables = empty(4, 2, 64, *heads[1:], dtype=dtype), empty(4, 64, dtype=torch.int32)
+    blocks, tables = empty(4, 2, block, *heads[1:], dtype=dtype), empty(4, 64, dtype=torch.int32)
     cuda.write_kv(blocks, k, v, plan, (q, tables[0], empty(4, min(heads[2], 64), dtype=torch.float32)))
     cuda.paged_attention(q, blocks, tables, plan, 0.1, **options)
 
@@ -112,6 +112,7 @@ ONCE = {
 MORE = {
     "other rows": other_rows,
     "experts, many tokens": partial(experts, tokens=2048, routing=Routing(2)),
+    "attention, small blocks": partial(attention, block=16),
     "attention, fp8": partial(attention, dtype=FP8),
     "attention, float32": partial(attention, dtype=torch.float32),
     "attention, options": partial(attention, window=1024, soft_cap=50, slopes=empty(32, dtype=torch.float32)),
@@ -143,34 +144,43 @@ MORE = {
 }
 
 
-def spills_in_inner_loop(sass):
-    """Around it, attention's second sum may well wait in memory."""
-    code = [(int(address, 16), text) for address, text in re.findall(r"/\*(\w{4,})\*/ +(.*?);", sass)]
+def dump(kernel, what):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, what, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def inner_loop(kernel):
+    """The instructions of the shortest loop that uses the tensor cores."""
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,})\*/ +(.*?);", dump(kernel, "-sass"))]
     jumps = [(int(to[1], 16), at) for at, text in code if (to := re.search(r"BRA.* 0x(\w+)", text))]
-    loops = [" ".join(text for at, text in code if start <= at <= end) for start, end in jumps]
-    inner = min((loop for loop in loops if "MMA" in loop), key=len, default="")
-    return len(re.findall("LDL|STL", inner)) > inner.count(" ") // 200  # About one instruction in 50.
+    loops = [[text for at, text in code if start <= at <= end] for start, end in jumps]
+    return min((loop for loop in loops if any("MMA." in text for text in loop)), key=len, default=[])
 
 
 def inspect(kernel, two_tiles):
     """A line about it, and its faults."""
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-        usage = subprocess.check_output(command, text=True)
+    usage, shared, layouts = dump(kernel, "-res-usage"), kernel.metadata.shared, kernel.asm["ttgir"]
     registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
-    shared, ptx, layouts = kernel.metadata.shared, kernel.asm["ptx"], kernel.asm["ttgir"]
-    unit = "wgmma" if "wgmma.mma" in ptx else "mma" if "mma.sync" in ptx else ""
-    in_float32 = re.search(r"tt\.dot .*: tensor<\d+x\d+xf32", layouts)
-    warps = re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", layouts)
+    multiplies = kernel.name in ("matmul", "attend") and not re.search(r"tt\.dot .*: tensor<\w+xf32", layouts)
+    loop = inner_loop(kernel) if multiplies else []
+    warps = set(re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", layouts))
+
+    def count(pattern):
+        return sum(bool(re.search(pattern, text)) for text in loop)
+
     faults = {
         "too much shared memory": shared > card().shared_bytes,
-        "spills": spills_in_inner_loop(usage) if unit else spilled > 64,
-        "no tensor cores": kernel.name in ("matmul", "attend") and not (unit or in_float32),
-        "warps share a row": kernel.name == "attend" and two_tiles and set(warps) - {"1"},
+        # Around the inner loop, attention's second sum may well wait in memory.
+        "spills": count("LDL|STL") > len(loop) // 50 if loop else spilled > 64,
+        "no tensor cores": multiplies and not loop,
+        "tensor cores wait after each instruction": 2 < count("GMMA") <= count("WARPGROUP.DEPBAR"),
+        "warps share a row": kernel.name == "attend" and two_tiles and warps - {"1"},
     }
-    line = f"{kernel.name:8} {registers:3} registers {spilled:4} spilled {shared:6} shared {unit:5}"
+    line = f"{kernel.name:7} {registers:3} registers {spilled:4} bytes spilled {shared:6} shared"
+    line += f", {len(loop)} in the loop" * bool(loop)
     return line, [name for name, found in faults.items() if found]
 
 

@@ -128,3 +128,4 @@ def install():
         if name.startswith(("octavo_backend.cuda", "octavo_kv_cache.cuda")) and "torch" in vars(module):
             module.torch = ours
     state.torch = ours
+    torch.distributed.is_backend_available = lambda name: name in ("gloo", "nccl")

@@ -1,6 +1,7 @@
 """The functions of octavo_kv_cache.cuda. Tiles and segments are small here, so that few tokens cross many."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -173,3 +174,10 @@ def test_blocks_leave_and_arrive_on_another_thread_in_parts(cuda, dtype, monkeyp
         back = other.submit(cache.export_blocks, [3, 1, 5]).result()
     assert torch.equal(back.float(), data.float().flip(0))
     assert torch.equal(cache.data[:, 5].cpu().float(), data[0].float())
+
+
+def test_the_example_in_the_docs(cuda):
+    code = (Path(__file__).parents[2] / "docs/cuda.md").read_text().split("```python")[1].split("```")[0]
+    exec(code.replace('"cuda"', f'"{cuda.device}"'), names := {})
+    assert torch.equal(names["out"][20, ::2], names["v"][20])  # A first token sees only itself.
+    assert torch.equal(names["cache"][0, 7, 0], names["k"][:16])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from test_families import CASES, prompt, scores, their_scores
+from test_pooling_models import save
 
 from octavo import LLM, OctavoError, SamplingParams
 from octavo_kv_cache.cuda.launch import card
@@ -176,3 +177,22 @@ def test_an_adapter_beside_the_base_model(toy, tmp_path):
         for name, oracle in (("a", adapted), (None, model)):
             (done,) = llm.generate([prompt(5)], params(2), lora=name)
             assert (scores(done) - their_scores(oracle, done)).abs().max() < 1e-4
+
+
+@pytest.mark.long
+def test_a_draft_model_changes_no_bit(toy):
+    with start(toy[0], dtype="bfloat16", max_batch_tokens=4, max_running=1) as llm:
+        plain = bits(llm.generate([prompt(3)], params(6))[0])
+    with start(toy[0], dtype="bfloat16", max_batch_tokens=4, max_running=1, speculate=str(toy[0])) as llm:
+        assert bits(llm.generate([prompt(3)], params(6))[0]) == plain
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_embeddings(tmp_path, family):
+    model, inputs = save(tmp_path, family, num_attention_heads=2, num_hidden_layers=1), [[5, 9, 7], [8, 4]]
+    with LLM(tmp_path, device="cuda", dtype="bfloat16", pooling="mean", max_batch_tokens=5) as llm:
+        together = torch.from_numpy(llm.embed(inputs))
+        assert torch.equal(together[1:], torch.from_numpy(llm.embed(inputs[1:])))
+    expected = torch.stack([model(torch.tensor([ids]))[0][0].mean(0).detach() for ids in inputs])
+    assert torch.cosine_similarity(together, expected).min() > 0.999

@@ -18,7 +18,7 @@ class CudaBackend(Backend):
     exact = True
     caveat = (
         "has never run on a GPU: its kernels were checked only in Triton's interpreter and compiler. "
-        "docs/cuda.md has the command that checks it on yours."
+        "docs/cuda.md has the command that checks it on yours"
     )
     collectives = "nccl"
     visible_devices = "CUDA_VISIBLE_DEVICES"

@@ -26,7 +26,7 @@ def steps(x: Tensor) -> tuple[int, int]:
 
 
 def warps_for(width: int) -> int:
-    """By the width alone, since the order of a row's sum follows it."""
+    """Never more threads than values: in place, a spare one could read what another has written."""
     return min(max(width // 512, 1), 16)
 
 
@@ -58,16 +58,12 @@ def norm(x: Tensor, residual: Tensor | None, how: Norm) -> Tensor:
         residual is None or residual.shape == x.shape
     ):
         raise ValueError(f"a norm of {list(how.weight.shape)} does not fit tensors of {list(x.shape)}")
-    # The order of a sum follows the alignment that Triton sees, so that must follow the shape alone.
-    dense = (heads * size, size if heads > 1 else 0)
-    if x.data_ptr() % 16 or [step % 16 for step in steps(x)] != [step % 16 for step in dense]:
-        x = each("copy", x, x.new_empty(x.shape))
     out, width, kept = x.new_empty(x.shape), max(power_of_2(size), 32), x if residual is None else residual
     launch(
         rowwise.norm, (tokens, heads), x, kept, out, how.weight, how.weight if how.bias is None else how.bias,
         *steps(x), *steps(kept), size if how.weight.ndim == 2 else 0, size, float(how.epsilon),
-        ADDS=residual is not None, CENTERED=how.centered, BIASED=how.bias is not None, WIDTH=width,
-        warps=warps_for(width),
+        ADDS=residual is not None, CENTERED=how.centered, BIASED=how.bias is not None,
+        LEVELS=width.bit_length() - 1, warps=warps_for(width),
     )  # fmt: skip
     return out
 

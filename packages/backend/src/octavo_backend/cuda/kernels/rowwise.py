@@ -61,13 +61,21 @@ def each(
 
 
 @triton.jit
+def _sum(x, LEVELS: tl.constexpr):
+    """Of 2**LEVELS values, by pairs. One `tl.sum` would order them by the alignments and dtypes at hand."""
+    for level in tl.static_range(LEVELS):
+        x = tl.sum(tl.reshape(x, [1 << (LEVELS - 1 - level), 2]), 1)
+    return x
+
+
+@triton.jit
 def norm(
     source, residual, out, weight, bias, source_step, source_head_step, residual_step, residual_head_step,
     weight_step, size, epsilon, ADDS: tl.constexpr, CENTERED: tl.constexpr, BIASED: tl.constexpr,
-    WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    LEVELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     begin(OVERLAP)
-    column = tl.arange(0, WIDTH)
+    column = tl.arange(0, 1 << LEVELS)
     wanted = column < size
     own = tl.program_id(1) * weight_step + column
     factor = tl.load(weight + own, wanted, 0.0)
@@ -77,8 +85,8 @@ def norm(
         joined = (x + tl.load(kept, wanted, 0.0).to(tl.float32)).to(residual.dtype.element_ty)
         x = joined.to(tl.float32)
     if CENTERED:
-        x = tl.where(wanted, x - tl.sum(x) / size, 0.0)
-    x = x * tl.rsqrt(tl.sum(x * x) / size + epsilon) * factor
+        x = tl.where(wanted, x - _sum(x, LEVELS) / size, 0.0)
+    x = x * tl.rsqrt(_sum(x * x, LEVELS) / size + epsilon) * factor
     if BIASED:
         x += tl.load(bias + own, wanted, 0.0)
     if ADDS:
