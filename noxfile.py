@@ -16,7 +16,7 @@ nox.needs_version = ">=2026.10.20"
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.allow_parallel = True
 nox.options.parallel = 3  # One more than two cores, because the integration tests often wait.
-nox.options.sessions = ["suite", "lint", "alone", "neon", "npu", "api"]
+nox.options.sessions = ["suite", "kernels", "lint", "alone", "neon", "npu", "api"]
 
 for setting, for_uv in {"FIND_LINKS": "FIND_LINKS", "INDEX_URL": "DEFAULT_INDEX"}.items():
     if value := os.environ.get(f"PIP_{setting}"):

@@ -41,6 +41,7 @@ class TritonBackend(CudaBackend):
     block_size = 64
     steps_in_flight = 2
     warms_up = True
+    kv_cache_dtypes = CudaBackend.kv_cache_dtypes  # A class with its own `allocate` must say so again.
 
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(threads)
