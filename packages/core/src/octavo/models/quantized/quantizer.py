@@ -21,9 +21,16 @@ def scheme_for(module: str, spec: DecoderSpec, scheme: Scheme) -> Scheme | None:
     """What a module, by its name in the checkpoint, gets under that setting. Routers never come here."""
     if module == spec.names.embedding and not spec.tied_embeddings:
         return None  # A token reads one row of it.
-    if scheme == "int4" and module.endswith((spec.names.embedding, spec.names.head, "kv_b_proj")):
-        return "int8"
-    return scheme
+    return "int8" if scheme == "int4" and module.endswith(_sensitive(spec)) else scheme
+
+
+def _sensitive(spec: DecoderSpec) -> tuple[str, ...]:
+    """The few matrices that would cause most of the divergence at 4 bits."""
+    names, count = spec.names, len(spec.layers)
+    # An early MLP writes a model's few huge activations, and the last one takes them out again.
+    layers = [*range(min(count // 4, 4)), count - 1]
+    mlps = (f"{names.layer.format(index)}.{names.mlp_out}" for index in layers)
+    return names.embedding, names.head, "kv_b_proj", *names.qkv[2:], *mlps
 
 
 class Quantizer:
