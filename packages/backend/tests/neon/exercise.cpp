@@ -35,8 +35,25 @@ static void print(const std::string& name, const View& view, int rows) {
     printf("\n");
 }
 
+// The first half has 4 bits. With an odd number of inputs, it is not rotated and has offsets.
+static Packed integer_weight(View source, int outputs, int inputs) {
+    Integers how{64, outputs / 32, inputs % 2, !(inputs % 2), 0x1p-20f};
+    for (int i = 0; i < 16; i++) how.levels[i] = 16 * i - 120;
+    Packed packed{new char[(outputs + 15) * (inputs + 64) * 2](), nullptr, outputs, inputs, INT8, how};
+    Codes codes{new int8_t[outputs * inputs], new float[outputs * inputs], nullptr, 64};
+    if (how.offsets) codes.offsets = codes.scales;
+    for (int first : {0, how.narrow_panels * 16}) {
+        int rows = first ? outputs - first : how.narrow_panels * 16;
+        run(rows, octavo_quantize, source.at(first), FLOAT32, source.row_stride, 1, inputs,
+            first ? nullptr : how.levels, &codes);
+        run(rows, octavo_pack_integers, &codes, &packed, first);
+    }
+    return packed;
+}
+
 static Packed random_weight(int outputs, int inputs, Dtype dtype) {
     View source = random_rows(outputs, 1, inputs, 0.125f);
+    if (dtype == INT8) return integer_weight(source, outputs, inputs);
     Packed packed{new char[(outputs + 15) * (inputs + 1) * 4](), random_rows(1, 1, outputs).data, outputs, inputs,
                   dtype};
     run(outputs, octavo_pack, source.data, FLOAT32, source.row_stride, 1, &packed, 0);
@@ -60,6 +77,16 @@ static void matmuls(Dtype dtype, const std::string& tag) {
     int32_t ids[] = {95, 0, 17};
     run(3, octavo_embed, ids, &first, &x);
     print("embed" + tag, x, 3);
+}
+
+static void rotated() {
+    Packed weight = random_weight(112, 150, INT8);
+    View x = random_rows(13, 1, 150), staging = random_rows(13, 1, 150), out = random_rows(13, 1, 112);
+    run(13, octavo_linear, &x, &weight, &staging, &out);
+    print("rotated", out, 13);
+    int32_t ids[] = {111, 0, 17};
+    run(3, octavo_embed, ids, &weight, &x);
+    print("turned_back", x, 3);
 }
 
 static void experts(Dtype dtype, const std::string& tag) {
@@ -147,6 +174,11 @@ int main() {
         experts(dtype, std::to_string(dtype));
         attention(dtype, std::to_string(dtype), {0.5f, 0, 280, nullptr});
     }
+    matmuls(INT8, "integers");
+    heads(INT8, "integers");
+    experts(INT8, "integers");
+    rotated();
+    for (Dtype dtype : {INT8, FLOAT8}) attention(dtype, std::to_string(dtype), {0.5f, 0, 280, nullptr});
     float slopes[] = {0.5f, 0.1f, 0.01f};
     attention(FLOAT32, "bent", {0.5f, 2, 0, slopes});
     row_ops();

@@ -13,7 +13,7 @@ from torch import Tensor
 from octavo_backend.backend import Weight
 from octavo_backend.cpu.library import INT8, PANEL, Codes, Integers, Packed, address
 from octavo_backend.cpu.memory import Arena
-from octavo_backend.cpu.rotated import LEVELS, Rotated
+from octavo_backend.cpu.rotated import BLOCK, LEVELS, Rotated
 from octavo_backend.cpu.runtime import Runtime
 from octavo_backend.quantized import Quantized
 
@@ -73,7 +73,9 @@ def pack(runtime: Runtime, arena: Arena, parts: Sequence[Quantized], bias: Tenso
 def _group(parts: Sequence[Quantized]) -> int:
     """How many inputs share a scale in the kernels, where activations have scales too."""
     inputs = parts[0].shape[1]
-    most = parts[0].group if isinstance(parts[0], Rotated) else _MOST_PLAIN_GROUP[min(p.bits for p in parts)]
+    most = _MOST_PLAIN_GROUP[min(part.bits for part in parts)]
+    if isinstance(parts[0], Rotated):
+        most = max(parts[0].group, BLOCK)
     group = math.gcd(most, *(part.group for part in parts if part.group < inputs))
     return min(group, inputs + -inputs % _LEAST_GROUP)
 

@@ -5,6 +5,7 @@ It spreads an outlier over 64 inputs, so both become nearly normal, and long gro
 """
 
 import ctypes
+import math
 from functools import cache
 
 import torch
@@ -48,4 +49,4 @@ def quantize(runtime: Runtime, matrix: Tensor, scheme: Scheme) -> Rotated:
 @cache
 def _inverse() -> Tensor:
     hadamard = torch.tensor([[(-1) ** (i & j).bit_count() for j in range(BLOCK)] for i in range(BLOCK)])
-    return hadamard * torch.tensor([(-1) ** (_SIGNS >> i & 1) for i in range(BLOCK)]) / BLOCK**0.5
+    return hadamard * torch.tensor([(-1) ** (_SIGNS >> i & 1) for i in range(BLOCK)]) / math.sqrt(BLOCK)
