@@ -95,9 +95,9 @@ class PoolingEngine:
         self._steps += 1
         return [
             Update(job.order.key, place, [], Opening(0, started - job.arrived, []), "stop", vector=vector)
-            if finite
+            if np.isfinite(vector).all()
             else Update(job.order.key, place, [], None, "error", _NOT_FINITE)
-            for (job, place), vector, finite in zip(batch, vectors, np.isfinite(vectors).all(1), strict=True)
+            for (job, place), vector in zip(batch, vectors, strict=True)
         ]
 
     def _stats(self, running: int) -> EngineStats:

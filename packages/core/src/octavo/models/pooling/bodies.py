@@ -39,7 +39,7 @@ class EncoderBody(DecoderBody):
         if self.spec.padding is None:
             return super().positions(ids)
         counted = ids != self.spec.padding
-        return counted.cumsum(dtype=np.int32) * counted + self.spec.padding
+        return np.asarray(counted.cumsum() * counted + self.spec.padding, np.int32)
 
     def forward(self, ids: Tensor, positions: Tensor, types: Tensor, cache: PagedCache) -> Tensor:
         parts, ops = self.parts, self.parts.backend

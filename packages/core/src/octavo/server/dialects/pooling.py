@@ -113,7 +113,7 @@ def rerank(exchange: Exchange, body: RerankBody) -> Work[Json]:
 def classify(exchange: Exchange, body: ClassifyBody) -> Work[Json]:
     if (body.input is None) == (not body.messages):
         raise OctavoError.invalid("send either input or messages.", "input")
-    inputs = [body.messages] if body.input is None else _checked(body.input)
+    inputs: list[Any] = [body.messages] if body.input is None else _checked(body.input)
 
     def render(results: list[Classification]) -> Json:
         data = [
