@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 from typing import Literal
 
 import jsonschema
@@ -6,6 +8,7 @@ import openai
 import pydantic
 import pytest
 from samples import CAPITAL, HI, THINKS_X_SAYS_Y, WEATHER, saying
+from serving import CHAT_MODEL
 
 PATH = "/v1/chat/completions"
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER, "strict": True}}]
@@ -165,3 +168,10 @@ def test_sdk_raises_its_own_errors(tiny, openai_for):
         openai_for(tiny).chat.completions.create(model="other", messages=HI)
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
     assert caught.value.request_id
+
+
+def test_the_manuals_example(smol, capsys):
+    manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
+    code = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    exec(code.replace("http://127.0.0.1:8000", smol.url).replace(f'"{CHAT_MODEL}"', '"smol"'), {})
+    assert len(capsys.readouterr().out.split()) >= 3

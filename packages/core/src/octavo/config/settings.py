@@ -26,6 +26,10 @@ Hosts = Annotated[
 ]
 
 
+def _as_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
+
+
 def _pairs(value: object) -> object:
     """A mapping, a list, or in a variable `NAME=PATH,NAME=PATH`."""
     if isinstance(value, Mapping):
@@ -37,7 +41,7 @@ class EngineSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     device: str = "auto"
-    """auto, cpu, reference (plain torch), or a plugin's name."""
+    """auto, cpu, cuda, npu, reference (plain torch), or a plugin's name."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """Of the weights and the KV cache: auto (the checkpoint's), bfloat16, float16 or float32."""
     quantize: Literal["int8", "int4", "fp8"] | None = None
@@ -70,7 +74,7 @@ class EngineSettings(BaseModel):
     """Most answers in progress at once. Default: the device's choice."""
     max_queued: NonNegativeInt | None = None
     """Most answers waiting beyond max_running; more are refused. Default: 4096 in a server, else no limit."""
-    speculate: Annotated[str, Field(min_length=1)] | None = None
+    speculate: Annotated[str, Field(min_length=1), BeforeValidator(_as_text)] | None = None
     """What guesses the next tokens: ngram, or a draft model's or EAGLE head's name or folder."""
     tensor_parallel: Ranks = 1
     """Ranks that divide each layer."""
