@@ -157,6 +157,8 @@ def test_latency_and_throughput_need_only_a_config(tmp_path, monkeypatch):
     lengths = ["--input-len", 20, "--output-len", 10]
     found = report("bench", "latency", tmp_path, *RANDOM, *lengths, "--batch-size", 2)
     assert list(found["figures"]) == ["ttft_ms", "tpot_ms", "latency_ms", "output_tps"]
+    limits = {name: figure["limit"] for name, figure in found["figures"].items()}
+    assert limits["latency_ms"] == pytest.approx(limits["ttft_ms"] + 9 * limits["tpot_ms"])
     assert all(0 < figure["share"] < 1 for figure in found["figures"].values())
     assert found["figures"]["output_tps"]["value"] * found["figures"]["latency_ms"]["value"] == pytest.approx(
         20_000

@@ -93,6 +93,9 @@ def test_refusals(tiny, client):
         )
     with pytest.raises(openai.BadRequestError, match="endpoint must be"):
         start(client, b"a", "/v1/moderations")
+    unload = jsonl([{"lora_name": "a"}], "/v1/unload_lora_adapter").encode()
+    [row] = rows(client, ended(client, start(client, unload)).error_file_id)
+    assert "url must be one of" in row["error"]["message"]
     with pytest.raises(openai.NotFoundError):
         client.batches.create(input_file_id="../lock", endpoint=COMPLETIONS, completion_window="24h")
     for media_type in ("application/json", "multipart/form-data", "multipart/form-data; boundary=b"):

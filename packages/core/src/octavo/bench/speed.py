@@ -68,12 +68,13 @@ class Bench:
         runs = [self._run(batch, input_len, output_len, sampling) for _ in range(rounds)]
         whole = statistics.median(map(duration, runs))
         first = statistics.median(max(timing.ttft_ms for timing in run) / 1000 for run in runs)
-        least = self._least(batch, batch, input_len, 1, output_len)
-        figures = {"ttft_ms": _time(1000, first, self._least(batch, batch, input_len, 1, 1))}
+        least = self._least(batch, batch, input_len, 1, 1)
+        figures = {"ttft_ms": _time(1000, first, least)}
         if output_len > 1:
             later = [max(timing.arrivals[-1] - timing.arrivals[0] for timing in run) for run in runs]
             decode = self._least(batch, batch, input_len, 2, output_len)
             figures["tpot_ms"] = _time(1000 / (output_len - 1), statistics.median(later), decode)
+            least = least and decode and least + decode
         figures |= {
             "latency_ms": _time(1000, whole, least),
             "output_tps": _rate(batch * output_len, whole, least),
