@@ -1,46 +1,77 @@
 """`octavo eval` scores as lm-eval's transformers backend does."""
 
+import contextlib
 import json
 import subprocess
 import sys
 
 import pytest
+from lm_eval import simple_evaluate
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 from serving import CHAT_MODEL
 from test_tool_lm_eval import QUESTIONS, TASKS
 
-FEW_SHOT = {"num_fewshot": 3, "fewshot_split": "test"}
+from octavo.api.frontend import Frontend
+from octavo.bench.harness import HarnessModel
+from octavo.config.settings import EngineSettings
+
 ALL_TASKS = {
-    "choose": TASKS["choose"] | FEW_SHOT,
+    "choose": TASKS["choose"] | {"num_fewshot": 2, "fewshot_split": "test"},
     "write": TASKS["write"],
     "read": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"},
 }
 
 
-@pytest.mark.parametrize("how", [[], ["--apply-chat-template"]])
-def test_scores_and_answers_equal_those_of_transformers(tmp_path, how):
-    data = tmp_path / "questions.jsonl"
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    data = folder / "questions.jsonl"
     data.write_text("\n".join(json.dumps({"text": text, "choices": choices}) for text, *choices in QUESTIONS))
     for name, task in ALL_TASKS.items():
         source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}}
         common = {"task": name, "test_split": "test", "doc_to_text": "text", **source}
-        (tmp_path / f"{name}.yaml").write_text(json.dumps(common | task))
-    shared = ["--tasks", ",".join(ALL_TASKS), "--include-path", tmp_path, "--log-samples", *how]
+        (folder / f"{name}.yaml").write_text(json.dumps(common | task))
+    return folder
 
-    command = [sys.executable, "-m", "octavo", "eval", CHAT_MODEL, "--dtype", "float32", *shared]
-    ours = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    model = ["--model", "hf", "--model_args", f"pretrained={CHAT_MODEL},dtype=float32", "--device", "cpu"]
-    flags = ["--" + word[2:].replace("-", "_") if str(word).startswith("--") else word for word in shared]
-    subprocess.run([sys.executable, "-m", "lm_eval", *model, "--output_path", tmp_path, *flags], check=True)
-    [summary] = tmp_path.rglob("results_*.json")
 
-    def answers(task):
-        [file] = tmp_path.rglob(f"samples_{task}_*.jsonl")
-        sides = ours["samples"][task], map(json.loads, file.read_text().splitlines())
-        return ([answer for sample in side for answer in sample["filtered_resps"]] for side in sides)
+@pytest.fixture(scope="module")
+def ours():
+    with contextlib.closing(Frontend(CHAT_MODEL, EngineSettings(dtype="float32"))) as frontend:
+        yield HarnessModel(frontend, CHAT_MODEL)
 
-    for task, scores in json.loads(summary.read_text())["results"].items():
-        assert ours["results"][task] == pytest.approx(scores, rel=1e-3)
-    our_texts, their_texts = answers("write")
-    assert our_texts == their_texts and len(our_texts) == len(QUESTIONS)
-    for (our, our_is_greedy), (their, is_greedy) in zip(*answers("choose"), strict=True):
-        assert our == pytest.approx(float(their), abs=2e-3) and str(our_is_greedy) == str(is_greedy)
+
+@pytest.fixture(scope="module")
+def theirs():
+    return HFLM(CHAT_MODEL, dtype="float32", device="cpu", batch_size=8)
+
+
+def evaluate(model, folder, **options):
+    manager = TaskManager(include_path=str(folder), include_defaults=False)
+    return simple_evaluate(model, tasks=list(ALL_TASKS), task_manager=manager, bootstrap_iters=0, **options)
+
+
+def scores(results):
+    found = {(task, name): value for task, row in results["results"].items() for name, value in row.items()}
+    return {key: value for key, value in found.items() if isinstance(value, float) and "stderr" not in key[1]}
+
+
+def answers(results, task):
+    return [answer for sample in results["samples"][task] for answer in sample["filtered_resps"]]
+
+
+@pytest.mark.parametrize("in_chat", [False, True])
+def test_scores_and_answers_equal_those_of_transformers(ours, theirs, folder, in_chat):
+    our, their = (evaluate(model, folder, apply_chat_template=in_chat) for model in (ours, theirs))
+    assert len(scores(our)) == 6 and scores(our) == pytest.approx(scores(their), rel=1e-3)
+    assert answers(our, "write") == answers(their, "write")
+    for mine, other in zip(answers(our, "choose"), answers(their, "choose"), strict=True):
+        assert mine[0] == pytest.approx(other[0], abs=2e-3) and mine[1] == other[1]
+
+
+def test_the_command_prints_those_scores(ours, folder):
+    flags = ["--dtype", "float32", "--tasks", ",".join(ALL_TASKS), "--include-path", folder, "--json"]
+    done = subprocess.run(
+        [sys.executable, "-m", "octavo", "eval", CHAT_MODEL, *flags], check=True, stdout=subprocess.PIPE
+    )
+    assert scores(json.loads(done.stdout)) == scores(evaluate(ours, folder))

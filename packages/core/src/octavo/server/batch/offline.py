@@ -22,13 +22,8 @@ from octavo.server.service import Service
 from octavo_protocol import OctavoError
 
 _SETTINGS_OF_ANSWERS = {
-    "revision",
-    "dtype",
-    "quantize",
-    "kv_cache_dtype",
-    "chat_template",
-    "load_format",
-    "lora",
+    *("revision", "load_format", "lora", "chat_template", "task", "pooling"),
+    *("dtype", "quantize", "kv_cache_dtype", "tensor_parallel", "expert_parallel"),
 }
 
 log = logging.getLogger(__name__)
@@ -71,7 +66,7 @@ class _Offline(Answerer):
         defaults = (no_limit if "prompt" in line.body else {}) | self._defaults
         if "max_tokens" in defaults:
             defaults["max_output_tokens"] = defaults["max_tokens"]
-        body = {name: value for name, value in defaults.items() if name in kind.model_fields}
+        body: Json = {name: value for name, value in defaults.items() if name in kind.model_fields}
         body |= {name: value for name, value in line.body.items() if value is not None}
         if isinstance(body.get("model"), str) and not self._serves(body["model"]):
             del body["model"]
