@@ -118,7 +118,7 @@ class Trials:
 
             candidates = matmul_candidates(first, rows)[: self.most]
             best[rows] = self._quickest(f"{key}, {rows} rows", candidates, seconds)
-            if scheme == "bfloat16" and rows >= 128 and outputs < 100_000:
+            if scheme == "bfloat16" and (rows >= 128 or self.toy) and outputs < 100_000:
                 pair = [best[rows][0], best[rows][0]._replace(cublas=True)]
                 best[rows] = self._quickest(f"{key}, {rows} rows", pair, seconds)
         table.setdefault("matmul", {})[key] = {str(rows): tile for rows, (tile, _) in best.items()}
@@ -161,7 +161,7 @@ class Trials:
 
     def overlap(self, table):
         """Layers of the first model, for one user and for many."""
-        if card().capability < 90 or self.toy:
+        if card().capability < 90:
             table["overlap"] = False
             return "needs a card of capability 9.0"
         ops, config, totals = self.ops, self.configs[0], {False: 0, True: 0}
@@ -179,7 +179,7 @@ class Trials:
 
         def layers(ids):
             residual = x = ops.embed(ids, qkv)
-            for _ in range(16):
+            for _ in range(1 if self.toy else 16):
                 x = ops.linear(ops.add_norm(x, residual, norm), qkv).unflatten(1, (-1, size))
                 x = ops.rope_and_attend(
                     cache, 0, x.split([heads, kv_heads, kv_heads], 1), ids, angles, options
@@ -190,7 +190,7 @@ class Trials:
             return x
 
         try:
-            for users in (1, 128):
+            for users in (1, 2 if self.toy else 128):
                 ids, results = torch.arange(users, dtype=torch.int32), []
                 cache.plan(Spans(ids.numpy(), ids.numpy() * 0 + 50, ids.numpy() * 0 + 1))
                 step = partial(layers, ids.to(ops.device))

@@ -99,6 +99,7 @@ def install():
     )
     # Once, and not at every call of a function, which is most of the interpreter's time.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    tl.tensor.__index__ = lambda scalar: scalar.handle.data.item()  # Triton 3.6's own fails with numpy 2.4.
     interpreter._patch_lang = lambda function: SimpleNamespace(restore=lambda: None)
 
     def launch(kernel, *arguments, grid, warmup, **options):
@@ -113,7 +114,7 @@ def install():
                 _allowed[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in storages]
                 if kernel.fn.__name__ in _REACH_FURTHER:
                     _allowed.clear()
-                run(kernel, *arguments, grid=grid, warmup=False, **options)
+                run(kernel, *arguments, grid=grid, warmup=False, **options | {"OVERLAP": False})
 
         if state.capturing:
             state.capturing.work.append(work)

@@ -20,11 +20,12 @@ SLOW = (
     "copy",
     "moe: quantized",
 )
+REFUSED = ("KV in int8", "group")  # The second needs several cards.
 
 
 def verify(check, cuda, dtype):
     outcome = check.run(cuda, dtype)
-    if outcome.status == "refused" and (check.name == "KV in int8" or "capability 8.9" in outcome.reason):
+    if outcome.status == "refused" and (check.name in REFUSED or "capability 8.9" in outcome.reason):
         pytest.skip(outcome.reason)
     if outcome.status != "pass":
         raise AssertionError(outcome.reason) from outcome.error

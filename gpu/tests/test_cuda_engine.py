@@ -92,7 +92,10 @@ def test_an_old_card_is_refused(toy, simulated, monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_every_family_in_float32(make_checkpoint, case, simulated):
     folder, model = make_checkpoint(CASES[case][0], **CASES[case][1])
-    with start(folder, max_batch_tokens=2 if simulated else 40) as llm:
+    # Some kinds of RoPE change past 100 tokens: here by max_context, and in transformers by the length.
+    with start(
+        folder, max_batch_tokens=2 if simulated else 40, max_context=100 if simulated else None
+    ) as llm:
         (done,) = llm.generate([prompt(3 if simulated else 290)], params(1 if simulated else 10))
     assert (scores(done) - their_scores(model, done)).abs().mean() < 1e-4
 

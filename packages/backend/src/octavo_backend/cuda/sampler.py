@@ -57,7 +57,7 @@ class CudaSampler(Sampler):
         adjusted = self._scratch[1].view(torch.float32)
         table = self._describe(readouts)
         if (slots := np.flatnonzero(table[:, 4] >= 0)).size:
-            self._adjust(logits, [(index, readouts[index]) for index in slots.tolist()])
+            self._adjust_rows(logits, [(index, readouts[index]) for index in slots.tolist()])
 
         chunk = min(max(power_of_2(size), 256), _CHUNK)
         chunks, warps, sent = parts_of(size, chunk), rowwise.warps_for(chunk), upload(table, logits.device)
@@ -109,9 +109,10 @@ class CudaSampler(Sampler):
         table[:, 7:] = self._filters[rows]
         return table
 
-    def _adjust(self, logits: Tensor, readouts: Sequence[tuple[int, Readout]]) -> None:
+    def _adjust_rows(self, logits: Tensor, readouts: Sequence[tuple[int, Readout]]) -> None:
         """In the order of the fields in kernels/penalties.py."""
-        jobs, lists, end = [], [], len(readouts) * penalties.FIELDS.value
+        lists: list[NDArray[np.int32]] = []
+        jobs, end = [], len(readouts) * penalties.FIELDS.value
         for index, (row, position, _, _, mask) in readouts:
             rule = self.rules[row]
             if row not in self._lists:
@@ -164,7 +165,7 @@ def _samples(results: NDArray[np.int32], top_counts: NDArray[np.int32]) -> list[
 
 def _position_keys(keys: NDArray[np.uint64], positions: NDArray[np.int32]) -> NDArray[np.uint64]:
     """The keys of `sampling._uniform`, for all rows at once."""
-    x = keys + (positions + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x: NDArray[np.uint64] = keys + (positions + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return x ^ x >> np.uint64(31)

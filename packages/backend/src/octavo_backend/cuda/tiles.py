@@ -71,7 +71,7 @@ def matmul_tile(weight: CardWeight, rows: int) -> Tile:
 def ruled_tile(kind: str, outputs: int, rows: int) -> Tile:
     """The largest that leaves most processors a program. Few rows are bound by reading: many stages."""
     if kind == "float32":  # No tensor cores.
-        return Tile(16, 16, 64, 2, 3) if rows <= 64 else Tile(64, 64, 32, 4, 2)
+        return Tile(16, 16, 64, 2, 3) if rows <= 64 else Tile(32, 32, 32, 4, 2)
     height = max(power_of_2(rows), 16)
     shapes = [(128, 256), (128, 128), (64, 128), (64, min(height, 64))]
     if card().capability < 90 or kind.startswith("grouped"):

@@ -29,7 +29,7 @@ class Card:
 
 @functools.cache
 def card() -> Card:
-    facts = torch.cuda.get_device_properties(torch.cuda.current_device())
+    facts: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
     capability = facts.major * 10 + facts.minor
     return Card(facts.name, capability, facts.multi_processor_count, facts.shared_memory_per_block_optin)
 

@@ -22,20 +22,13 @@ def _inputs(starts, present, first, inputs, DEPTH: tl.constexpr, EVEN: tl.conste
 
 
 @triton.jit
-def _widen(codes, scales, offsets, first, GROUP: tl.constexpr, OFFSET: tl.constexpr, OUTPUTS: tl.constexpr):
-    """64 columns of float32 codes, from column `first`, as weights."""
-    if GROUP >= 64:
-        weights = codes * tl.load(scales + first // GROUP).to(tl.float32)[:, None]
-        if OFFSET:
-            weights += tl.load(offsets + first // GROUP).to(tl.float32)[:, None]
-    else:
-        own = first // GROUP + tl.arange(0, 64 // GROUP)[None, :]
-        groups = tl.reshape(codes, [OUTPUTS, 64 // GROUP, GROUP])
-        groups *= tl.load(scales[:, None] + own).to(tl.float32)[:, :, None]
-        if OFFSET:
-            groups += tl.load(offsets[:, None] + own).to(tl.float32)[:, :, None]
-        weights = tl.reshape(groups, [OUTPUTS, 64])
-    return weights
+def _by_column(values, first, GROUP: tl.constexpr):
+    """The scales or offsets of 64 columns, from column `first`."""
+    spread = tl.load(values + first // GROUP).to(tl.float32)[:, None]
+    for group in tl.static_range(1, 64 // GROUP):
+        later = tl.load(values + first // GROUP + group).to(tl.float32)[:, None]
+        spread = tl.where(tl.arange(0, 64)[None, :] >= group * GROUP, later, spread)
+    return spread
 
 
 @triton.jit
@@ -64,7 +57,9 @@ def _grouped_product(
             else:
                 codes = tl.load(starts + first).to(tl.float32)
             piece = _inputs(x, present, first, inputs, 64, EVEN)
-            widened = _widen(codes, scales, offsets, first, GROUP, OFFSET, OUTPUTS)
+            widened = codes * _by_column(scales, first, GROUP)
+            if OFFSET:
+                widened += _by_column(offsets, first, GROUP)
             total = tl.dot(widened.to(piece.dtype), piece, total, input_precision="ieee")
     return total
 
