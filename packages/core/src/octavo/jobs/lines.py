@@ -23,7 +23,7 @@ _PLAIN_URLS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions"}
 
 # No valid text decodes to half of a surrogate pair, so a line with bad bytes fails alone.
 _UNDECODABLE = "\ud800"
-codecs.register_error("octavo.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("octavo.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 @dataclass(slots=True)
