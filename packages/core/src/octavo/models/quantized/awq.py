@@ -35,4 +35,4 @@ class Awq(Format):
 
 def _by_output(words: Tensor) -> Tensor:
     """A word holds eight outputs: the even ones, then the odd ones."""
-    return unpack(words, 4).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T
+    return unpack(words, 4).view(len(words), -1, 2, 4).transpose(2, 3).flatten(1).T

@@ -129,12 +129,12 @@ class _Parser:
             what = f"GGUF version {version}" if version & 0xFFFF else "big-endian numbers"
             raise _unsupported(self._path, what, ["the little-endian versions 2 and 3"])
         metadata = {self._text(): self._value(*self._numbers("I")) for _ in self._repeat(keys)}
-        entries = [(self._text(), self._shape(), *self._numbers("IQ")) for _ in self._repeat(tensors)]
+        entries = [(self._text(), self._shape(), self._numbers("IQ")) for _ in self._repeat(tensors)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise damaged(self._path, "its alignment is not a count")
         first = self._at + -self._at % alignment
-        table = {name: self._tensor(name, shape, kind, first + at) for name, shape, kind, at in entries}
+        table = {name: self._tensor(name, shape, kind, first + at) for name, shape, (kind, at) in entries}
         return Header(self._path, metadata, table, hashlib.sha256(self._data[: self._at]).hexdigest())
 
     def _tensor(self, name: str, shape: tuple[int, ...], kind: int, start: int) -> TensorInfo:
