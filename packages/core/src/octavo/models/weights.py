@@ -76,7 +76,10 @@ class Modules:
         parts = [self.matrix(name, rows, inputs) for name, rows in modules]
         bias = torch.cat([self.read(f"{name}.bias", rows) for name, rows in modules]) if biased else None
         if order is not None:
-            parts, bias = [self.quantizer.reorder(parts, order)], None if bias is None else bias[order]
+            # Each on its own, as they may have other numbers of bits.
+            own_rows = order.split([len(part) for part in parts])
+            parts = [part[rows - rows.min()] for part, rows in zip(parts, own_rows, strict=True)]
+            bias = None if bias is None else bias[order]
         weight, first = self._fuse(parts, bias), 0
         for name, rows in modules:
             own_order = None if order is None else order[first : first + rows] - first

@@ -51,14 +51,6 @@ class Quantizer:
         self._say(reason)
         return matrix.widen()
 
-    def reorder(self, parts: Sequence[Matrix], order: Tensor) -> Matrix:
-        """The rows of all the parts, in that order."""
-        quantized = [part for part in parts if isinstance(part, Quantized)]
-        if len(quantized) == len(parts) and Quantized.can_join(quantized):
-            return Quantized.join(quantized)[order]
-        reason = "queries, keys and values are stored in unlike layouts"
-        return torch.cat([self.widen(part, reason) for part in parts])[order]
-
     def report(self, backend: Backend, parts: Sequence[Matrix]) -> None:
         """Logs why, if the backend is going to widen these parts of one weight."""
         quantized = [part for part in parts if isinstance(part, Quantized)]
