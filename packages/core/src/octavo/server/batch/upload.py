@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 from functools import partial
 
+from python_multipart.exceptions import FormParserError
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
@@ -70,6 +71,8 @@ async def _read_form(request: Request) -> FormData:
         return await parser.parse()
     except MultiPartException as error:
         raise OctavoError.invalid(f"the form cannot be read: {error.message}") from None
+    except FormParserError:  # Older versions of Starlette let this through.
+        raise OctavoError.invalid("the form cannot be read: it is not valid multipart data.") from None
 
 
 def _the_file(form: FormData) -> UploadFile:
