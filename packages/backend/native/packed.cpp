@@ -82,13 +82,14 @@ template <class F> struct PackedAttention {
     }
 
     // Up to TILE_ROWS queries, from `query` of the sequence at `row`. `scratch` has `size` floats for each.
-    void attend(int row, int head, int query, int rows, const Segment& segment, Softmax* softmax, float* scratch) const {
+    void attend(int row, int head, int query, int rows, const Segment& segment, Softmax* softmax,
+                float* scratch) const {
         alignas(64) float scores[TILE_ROWS][KEYS], weights[TILE_ROWS][KEYS], kept[TILE_ROWS];
         const char* panels[GROUP_PANELS];
         for (int r = 0; r < rows; r++)
             to_words<F>(q.at(row + query + r, head), q.width, scale * LOG2_E, scratch + r * size);
         each_tile<F>(rows, ceil_div(segment.count, PANEL), [&](auto& tile, int p) {
-            UNROLL for (int i = 0; i < GROUP_PANELS; i++) panels[i] = segment.keys + (p + i) * key_bytes;
+        UNROLL for (int i = 0; i < GROUP_PANELS; i++) panels[i] = segment.keys + (p + i) * key_bytes;
             tile.clear();
             tile.add(scratch, size, panels, 0, ceil_div(q.width, F::DEPTH), 0, 0);
             tile.write(&scores[0][p * PANEL], KEYS);

@@ -4,11 +4,13 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -26,6 +28,7 @@ ADDRESS = "10.0.0.1:6379"
 def cluster(two_hosts, monkeypatch):
     """Each node's command prefix. A node has one CPU, so two ranks must be on both."""
     monkeypatch.setenv("RAY_ADDRESS", ADDRESS)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     roles = ["--head", "--include-dashboard=false"], ["--address", ADDRESS]
     with contextlib.ExitStack() as stack:
@@ -39,14 +42,20 @@ def cluster(two_hosts, monkeypatch):
                 subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"PYTHONUNBUFFERED": "1"})
             )
             stack.callback(end_family, node.pid)
-            wait_for(lambda log=log: "Ray runtime started" in Path(log.name).read_text(), 300)
+            wait_for(partial(has_started, node, Path(log.name)), 300)
         yield two_hosts
 
 
+def has_started(node, log):
+    assert node.poll() is None, log.read_text()
+    return "Ray runtime started" in log.read_text()
+
+
 def end_family(pid):
-    for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(signal.SIGKILL)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
 
 
 def complete(host, server, **body):
