@@ -188,7 +188,8 @@ class Scheduler:
         if sequence.length > len(sequence.tokens):
             return True
         is_answering = sequence.computed >= sequence.prompt_length
-        return is_answering and len(batch.rows) * self._stages >= len(self._running)
+        is_overdue = batch.step - sequence.last_step > self._stages  # As when drafted steps settle at once.
+        return is_answering and not is_overdue and len(batch.rows) * self._stages >= len(self._running)
 
     def _run(self, sequence: Sequence, start: int, end: int, batch: Batch) -> None:
         draws = end == sequence.length

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from octavo.config.settings import EngineSettings
@@ -21,7 +22,12 @@ def reload_decoder(old: Decoder, source: Path | Mapping[str, Tensor], settings: 
     tensors: Tensors
     stored = None
     if isinstance(source, Path):
-        if read_config(source)[1] != old.spec:
+        config, spec = read_config(source)
+        # A spec lacks the parameters of a scaled RoPE, which only its table shows.
+        if spec != old.spec or not all(
+            torch.equal(rope.table(config, len(table)), table.cpu())
+            for rope, table in zip(ropes_of(old.spec), old.ropes, strict=True)
+        ):
             raise OctavoError.invalid(
                 f"{source} has another config.json than the running model. Load it as a new model."
             )

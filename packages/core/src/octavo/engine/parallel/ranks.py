@@ -43,7 +43,7 @@ class Ranks:
         self.others = [shard.rank for shard in self.shards if shard is not self.own]
         self._started = dict(zip(self.others, started, strict=True))
         self.watch = Watch(self._started, settings.rank_timeout, self._lose)
-        cleanup.callback(self.watch.close)
+        cleanup.callback(self._close)
         self._audiences = self.others[: self.own.rank], self.others[self.own.rank :]
         self.earlier, self.beside = (
             Broadcast([self._started[rank].steps for rank in audience]) for audience in self._audiences
@@ -111,6 +111,14 @@ class Ranks:
         for broadcast, audience in zip((self.earlier, self.beside), self._audiences, strict=True):
             attached = self.ask("attach", {rank: (broadcast.address, at) for at, rank in enumerate(audience)})
             broadcast.sharers = {at for at, shares in enumerate(_results(attached)) if shares}
+
+    def _close(self) -> None:
+        self.watch.close()
+        for started in self._started.values():
+            started.steps.close()
+        for name in ("_store", "earlier", "beside"):  # Now, and not when the garbage is next collected.
+            vars(self).pop(name, None)
+        self._place = None
 
     def _lose(self, error: ErrorInfo) -> None:
         self._on_failure(error)

@@ -38,6 +38,7 @@ class ParallelRunner(StageRunner):
             super().__init__(model, info, groups, place)
         self._ranks = ranks
         self._queued: deque[tuple[Batch, NDArray[np.int32]]] = deque()
+        self._unloading: list[tuple[int, int]] = []  # Each adapter's key, and the last step that may use it.
         self._next_ids = torch.zeros_like(self._ids)
         self.storage = RanksStorage(ranks, self.cache, info.kv_layout)
 
@@ -70,6 +71,8 @@ class ParallelRunner(StageRunner):
         with self._ranks.watch.blaming():
             self._ranks.beside.send(Order("step", step))
             self.run(*step)
+        while self._unloading and self._unloading[0][1] <= step[0].step:
+            self._drop_now(self._unloading.pop(0)[0])
         return super().readouts(batch, masks)
 
     def logits(self, places: list[int]) -> Tensor:
@@ -82,9 +85,16 @@ class ParallelRunner(StageRunner):
             with self._ranks.all_do("load_adapter", key, lora):
                 super().load_adapter(key, lora)
         except OctavoError:
-            self.drop_adapter(key)
+            self._drop_now(key)
             raise
 
     def drop_adapter(self, key: int) -> None:
+        # An aborted request's step still fills blocks that are named for the adapter.
+        if self._queued:
+            self._unloading.append((key, self._queued[-1][0].step))
+        else:
+            self._drop_now(key)
+
+    def _drop_now(self, key: int) -> None:
         with self._ranks.all_do("drop_adapter", key):
             super().drop_adapter(key)

@@ -30,7 +30,7 @@ class RanksStorage:
         whole = own.new_empty(len(blocks), *self._layout.block_shape)
         self._part(whole, ranks.own).copy_(own)
         for shard, part in zip(givers, parts, strict=True):
-            self._part(whole, shard).copy_(part.result())
+            self._part(whole, shard).copy_(part.result().view(self.dtype))
         return whole
 
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
@@ -40,7 +40,9 @@ class RanksStorage:
         }
         own = parts.pop(self._ranks.own.rank)
         done = self._ranks.ask(
-            "import_blocks", {rank: (list(blocks), part) for rank, part in parts.items()}, aside=True
+            "import_blocks",
+            {rank: (list(blocks), part.view(torch.uint8)) for rank, part in parts.items()},
+            aside=True,
         )
         self._own.import_blocks(blocks, own)
         for answer in done:

@@ -79,6 +79,7 @@ class Watch:
                         answer.set_result(message.result)
         if not self.failure:
             self._fail(rank, self._ranks[rank].end())
+        self.lines[rank].connection.close()
 
     def _tick(self) -> None:
         # Silence is counted in ticks, so that a pause of this process is not held against the others.

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -71,7 +72,7 @@ class Worker:
         self._runner.drop_adapter(key)
 
     def export_blocks(self, blocks: list[int]) -> Tensor:
-        return self._runner.cache.export_blocks(blocks)
+        return self._runner.cache.export_blocks(blocks).view(torch.uint8)  # Pickle knows no float8.
 
     def import_blocks(self, blocks: list[int], data: Tensor) -> None:
-        self._runner.cache.import_blocks(blocks, data)
+        self._runner.cache.import_blocks(blocks, data.view(self._runner.cache.dtype))
