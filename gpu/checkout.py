@@ -6,7 +6,7 @@ import sys
 import tempfile
 import tomllib
 import zipfile
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -47,8 +47,8 @@ def enter(simulated: bool) -> None:
             for line in (f"[{group}]", *map(" = ".join, points.items()))
         ]
         (info / "entry_points.txt").write_text("\n".join(lines))
-    for wheel in WHEELS.glob("*.whl"):
-        if not any(metadata.distributions(name=wheel.name.partition("-")[0])):
+    if not all(map(find_spec, SELDOM_THERE)):  # Then all of them: what they need may be there but too old.
+        for wheel in WHEELS.glob("*.whl"):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(site)
     if simulated:
