@@ -97,4 +97,6 @@ def fitted(kind: str, tile: Tile) -> Tile:
     ]
     stage = tile.depth * (tile.outputs * weight_bits + tile.rows * input_bits) // 8
     widened = 2 * tile.depth * tile.outputs if kind.startswith("grouped") else 0
-    return tile._replace(stages=max(min(tile.stages, (card().shared_bytes - widened - 4096) // stage), 1))
+    buffers = (card().shared_bytes - widened - 4096) // stage
+    # Before Hopper, one stage is in registers.
+    return tile._replace(stages=max(min(tile.stages, buffers + (card().capability < 90)), 1))
