@@ -94,6 +94,11 @@ def test_a_pipeline_changes_no_bit(mixture, tmp_path):
         assert answers(llm, cache_salt="new") == alone
         stats = llm._frontend.stats
         assert stats.preemptions and stats.kv_tier_blocks_read
+        stream = llm.stream(STEM, SamplingParams(max_tokens=100, ignore_eos=True), lora="a")
+        next(stream)
+        stream.close()
+        llm.unload_lora("a")  # A step of the aborted request may still be in the pipeline.
+        assert answers(llm) == alone
         with pytest.raises(OctavoError, match="on one rank"):
             llm.update_weights(folder)
     assert not ranks()
@@ -101,6 +106,14 @@ def test_a_pipeline_changes_no_bit(mixture, tmp_path):
         (done,) = llm.generate([[*STEM, 1]], SamplingParams(max_tokens=4, seed=1), cache_salt="new")
         assert done.metrics.cached_tokens == 144
         assert bits(done) == bits(llm.generate([[*STEM, 1]], SamplingParams(max_tokens=4, seed=1))[0])
+
+
+def test_fp8_blocks_leave_and_enter_the_ranks(mixture, tmp_path):
+    settings = {"kv_cache_dtype": "fp8", "disk_cache": tmp_path, **CRAMPED}
+    greedy = SamplingParams(max_tokens=4, temperature=0)
+    with LLM(mixture[0], **settings, pipeline_parallel=2, kv_cache_size=12 * 3072) as llm:
+        first, _, again = (llm.generate([prompt], greedy)[0] for prompt in (STEM, STEM[::-1], STEM))
+        assert llm._frontend.stats.kv_tier_blocks_read and again.token_ids == first.token_ids
 
 
 def distance(done, model):

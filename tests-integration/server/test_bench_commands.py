@@ -105,6 +105,7 @@ def test_serve_counts_tokens_and_not_openings_and_tells_of_broken_streams():
     with scripted(good, [said(content="cut")], [{"error": {"message": "no"}}], [["a list"]], good) as url:
         [run] = report("bench", "serve", url, "--chat", "--model", "m", "--num-prompts", 4)["runs"]
     assert (run["errors"], run["output_tokens"], run["prompt_tokens"]) == (3, 2, None)
+    assert run["chunks_as_tokens"] and run["cached_tokens"] is None
     assert run["ttft_ms"]["p50"] >= 200 and "no finish_reason" in run["first_error"]
 
 

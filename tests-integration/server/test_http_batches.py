@@ -124,6 +124,25 @@ def test_a_request_overtakes_a_batch_and_cancelling_frees_the_engine(tiny, clien
     tiny.wait_until_idle()
 
 
+def test_lines_of_many_answers_leave_room_for_others(tiny, client):
+    batch = start(client, jsonl([ENDLESS | {"n": 64}] * 100).encode())
+    wait_for(lambda: tiny.metric("requests_running") == 128)
+    assert tiny.metric("requests_waiting") == 0
+    client.batches.cancel(batch.id)
+    assert ended(client, batch).status == "cancelled"
+    tiny.wait_until_idle()
+
+
+def test_a_full_disk_loses_no_row(tiny, client, batch_store):
+    first = start(client, jsonl([ENDLESS]).encode())
+    batch = start(client, jsonl(seeded(3, 2)).encode())
+    (batch_store / f"file-{batch.id.removeprefix('batch_')}-output.data.draft").symlink_to("/dev/full")
+    client.batches.cancel(first.id)
+    assert ended(client, batch).errors.data[0].code == "disk_full"
+    assert len((batch_store / f"{batch.id}.data").read_text().splitlines()) == 3
+    assert json.loads((batch_store / f"{batch.id}.json").read_text())["record"]["status"] == "finalizing"
+
+
 def test_batches_go_on_after_a_crash(tiny, client, batch_store, start_tiny, openai_for, tmp_path):
     batch, late = (start(client, jsonl(bodies).encode()) for bodies in (LONG_JOB, seeded(2, 1)))
     wait_for(lambda: client.batches.retrieve(batch.id).request_counts.completed)

@@ -149,6 +149,8 @@ def test_what_a_target_cannot_do_is_refused(targets, target, parts, message):
         (lambda _: user(gen()), "cannot hold gen"),
         (lambda _: f"{gen()}", "f-string"),
         (lambda _: gen(n=2), "fork"),
+        (lambda _: gen(max_tokens=None), "needs a max_tokens"),
+        (lambda llm: of.run(llm, select("x", CHOICES)), "needs a prompt"),
         (lambda _: gen(max_token=2), "max_token"),
         (lambda _: select("x", "ab"), "a list"),
         (lambda _: lang.image("photo.png"), "as a Path"),

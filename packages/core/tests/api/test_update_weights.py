@@ -59,6 +59,7 @@ def test_a_failed_update_leaves_the_old_weights(versions, make_checkpoint, tmp_p
         rf"{name} must be .* not torch.float32 \(3,\)": state | {name: torch.ones(3)},
         "not <class 'list'>": state | {name: [1.0]},
         "another config.json": make_checkpoint(num_hidden_layers=1)[0],
+        "has another config": make_checkpoint(rope_parameters={"rope_type": "linear", "factor": 2.0})[0],
         "no config.json": tmp_path,
         "state_dict": model,
     }

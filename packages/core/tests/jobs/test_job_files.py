@@ -105,7 +105,9 @@ def test_another_jobs_output_is_refused_and_kept(job, content, name):
     assert job.output.read_bytes() == before
 
 
-@pytest.mark.parametrize("content", [b"my notes", b'{"id": 1}\n', b'{"id":"batch_req_1","error":null}\n'])
+@pytest.mark.parametrize(
+    "content", [b"my notes", bytes(99) + b"data", b'{"id": 1}\n', b'{"id":"batch_req_1","error":null}\n']
+)
 def test_a_file_that_is_no_output_is_refused_and_kept(job, content):
     job.output.write_bytes(content)
     with pytest.raises(OctavoError, match="not the output of a job"):
@@ -125,3 +127,23 @@ def test_two_jobs_cannot_share_an_output(job):
     first = Results(job.output, job.output.with_name("in.jsonl"), "job")
     with contextlib.closing(first), pytest.raises(OctavoError, match="another job is writing"):
         job()
+
+
+def test_an_input_that_shrinks_is_an_error(tmp_path):
+    async def answer(line):
+        return {}, None
+
+    (source := tmp_path / "in.jsonl").write_text(CLEAN)
+    with contextlib.closing(Results(tmp_path / "out.jsonl", source, "job")) as results:
+        source.write_text(CLEAN.partition("\n")[0])
+        with pytest.raises(OctavoError, match="shrank"):
+            asyncio.run(run_job(results, answer, 3, lambda: None))
+
+
+def test_rows_of_version_1_are_resumed(job):
+    job.output.write_text(
+        '{"id":"batch_req_v1_da6b74c6f0033b4cf79e1668","line":3,"custom_id":null,'
+        '"response":{"body":"kept"},"error":null}\n'
+    )
+    asked, rows = job()
+    assert "c" not in asked and rows[2]["response"] == {"body": "kept"}

@@ -94,6 +94,12 @@ def test_other_sizes_and_the_sums_between_hosts(make_checkpoint, case, sizes, mo
     assert torch.equal(logits(folder, **sizes), shared)
 
 
+def test_quantized_ranks_stay_close_to_transformers(make_checkpoint):
+    folder, model = make_checkpoint()
+    whole = distance(logits(folder, quantize="int8"), model)
+    assert distance(logits(folder, quantize="int8", tensor_parallel=2), model) < 1.5 * whole
+
+
 @pytest.mark.parametrize("case", ["llama", "phi3", "falcon-40b", "mixtral", "deepseek-v3"])
 def test_ranks_hold_each_weight_once_but_for_shared_kv_heads(make_checkpoint, case):
     family, changes = CASES[case]

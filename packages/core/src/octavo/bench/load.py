@@ -29,8 +29,9 @@ class Timing:
     """Of the pieces of its answer."""
     ended: float = 0.0
     prompt_tokens: int | None = None
-    cached_tokens: int = 0
+    cached_tokens: int | None = None
     output_tokens: int = 0
+    chunks_as_tokens: bool = False
     error: str | None = None
 
     @property
@@ -98,16 +99,16 @@ def summarize(
         if (max_ttft_ms is None or timing.ttft_ms <= max_ttft_ms)
         and (max_tpot_ms is None or (timing.tpot_ms or 0) <= max_tpot_ms)
     ]
-    prompts = [timing.prompt_tokens for timing in served if timing.prompt_tokens is not None]
     output_tokens = sum(timing.output_tokens for timing in served)
     return {
         "requests": len(timings),
         "errors": len(timings) - len(served),
         "first_error": next((timing.error for timing in timings if timing.error), None),
         "seconds": seconds,
-        "prompt_tokens": sum(prompts) if len(prompts) == len(served) else None,
-        "cached_tokens": sum(timing.cached_tokens for timing in served),
+        "prompt_tokens": _total([timing.prompt_tokens for timing in served]),
+        "cached_tokens": _total([timing.cached_tokens for timing in served]),
         "output_tokens": output_tokens,
+        "chunks_as_tokens": any(timing.chunks_as_tokens for timing in served),
         "throughput_rps": len(served) / seconds,
         "throughput_tps": output_tokens / seconds,
         "goodput_rps": None if max_ttft_ms is None and max_tpot_ms is None else len(in_time) / seconds,
@@ -116,3 +117,7 @@ def summarize(
         "tpot_ms": spread([tpot for timing in served if (tpot := timing.tpot_ms) is not None]),
         "latency_ms": spread([1000 * (timing.ended - timing.sent) for timing in served]),
     }
+
+
+def _total(counts: Sequence[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))

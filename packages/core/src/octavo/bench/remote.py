@@ -126,7 +126,9 @@ class _Client:
             raise ValueError("the stream ended with no finish_reason")
         timing.output_tokens = int(usage.get("completion_tokens", len(timing.arrivals)))
         timing.prompt_tokens = int(usage["prompt_tokens"]) if "prompt_tokens" in usage else None
-        timing.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+        timing.chunks_as_tokens = "completion_tokens" not in usage
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        timing.cached_tokens = None if cached is None else int(cached)
         timing.arrivals = timing.arrivals or [finished]
 
     def _has_tokens(self, choice: Any) -> bool:

@@ -46,7 +46,7 @@ def serve(
     max_ttft_ms: Annotated[float | None, typer.Option(min=0, help="For goodput: to the first token.")] = None,
     max_tpot_ms: Annotated[float | None, typer.Option(min=0, help="For goodput: to each later one.")] = None,
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="OCTAVO_API_KEY", help="The server's key.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="The server's key.")] = None,
     timeout: Annotated[
         float, typer.Option(min=0.001, help="Seconds after which a request has failed.")
     ] = 600,
@@ -95,6 +95,8 @@ def serve(
         print_table(report["model"], _rows(report["runs"]))
     if plot:
         plot_sweep(report, plot)
+    if any(run["chunks_as_tokens"] for run in report["runs"]):
+        print("The server sent no usage, so each chunk counts as one token.", file=sys.stderr)
     if error := next((run["first_error"] for run in report["runs"] if run["errors"]), None):
         print(f"Some requests failed. The first: {error}", file=sys.stderr)
 

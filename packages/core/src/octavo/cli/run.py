@@ -44,14 +44,14 @@ def run(
         "seed": seed,
     }
     params = options.sampling_params(**given)
-    if source and output and prompt is None and system is None:
+    if source and output and prompt is None and system is None and not raw:
         from octavo.cli.job import run_file  # The other commands start faster without FastAPI.
 
         defaults = {name: value for name, value in given.items() if value is not None}
         run_file(model, source, output, load_settings(EngineSettings, settings, config), defaults)
         return
     if prompt is None or source or output:
-        raise OctavoError.invalid("give either -p TEXT, or -i FILE and -o FILE. --system goes only with -p.")
+        raise OctavoError.invalid("give either -p TEXT, or -i FILE and -o FILE. --system and --raw need -p.")
     text = sys.stdin.read() if prompt == "-" else prompt
     if not text:
         raise OctavoError.invalid("the prompt is empty. Give some text after -p.")

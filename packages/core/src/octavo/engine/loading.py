@@ -64,9 +64,9 @@ def load_native(
         RandomTensors(backend.device) if settings.load_format == "random" else Checkpoint(folder, bool(part))
     )
     quantizer = Quantizer(settings.quantize, spec)
-    _check_fit(
-        quantizer.weight_bytes(backend, spec, dtype, tensors.quantized_bytes) // settings.ranks, backend
-    )
+    needed = quantizer.weight_bytes(backend, spec, dtype, tensors.quantized_bytes)
+    ranks_share_memory = settings.launcher == "local" and not backend.visible_devices
+    _check_fit(needed if ranks_share_memory else needed // settings.ranks, backend)
     with _progress_bar() as bar:
         task = bar.add_task("Loading", total=len(part[0].layers if part else spec.layers))
 

@@ -99,7 +99,8 @@ class Results:
         self._file.seek(0)
         offset = 0
         while data := self._file.readline():
-            is_cut = not data.endswith(b"\n") and _ROW_START.startswith(data[: len(_ROW_START)].rstrip(b"\0"))
+            written = data.rstrip(b"\0")  # A power cut may leave zeros at the end.
+            is_cut = not data.endswith(b"\n") and _ROW_START.startswith(written[: len(_ROW_START)])
             if not is_cut and data.strip() and (row := self._parse(data))["error"] is None:
                 if row["line"] >= len(self._offsets) or self.is_done(row["line"]):
                     raise self._other_job()

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from octavo.jobs.lines import Json, Line, parse_line, read_texts
 from octavo.jobs.order import in_prefix_order
 from octavo.jobs.results import Results
+from octavo_protocol import OctavoError
 
 Answer = Callable[[Line], Awaitable[tuple[Json | None, Json | None]]]
 """Gives a row's response and its error. It raises only to end the whole job."""
@@ -28,3 +29,5 @@ async def run_job(results: Results, answer: Answer, at_once: int, on_row: Callab
         for worker in workers:
             worker.cancel()
         await asyncio.gather(*workers, return_exceptions=True)
+    if results.completed + results.failed < results.total:
+        raise OctavoError.invalid(f"{results.source} shrank while the job ran. Restore it, and run it again.")

@@ -78,6 +78,8 @@ def gen(
         raise OctavoError.invalid(
             f"gen gives one text, so it takes no {refused}. Use fork or select.", refused
         )
+    if max_tokens is None:
+        raise OctavoError.invalid("gen needs a max_tokens, as endpoints differ without one.", "max_tokens")
     forms = [{key: value} for key, value in (("regex", regex), ("json", schema)) if value is not None]
     if len(forms) + ("structured_outputs" in sampling) > 1:
         raise OctavoError.invalid("gen takes one of regex, schema and structured_outputs. Keep one.")

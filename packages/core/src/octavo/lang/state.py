@@ -153,6 +153,10 @@ class State:
         return text
 
     def _select(self, prompt: Prompt, select: Select) -> str:
+        if not prompt:
+            raise OctavoError.invalid(
+                "select needs a prompt to score its choices after. Add some text first."
+            )
         scored = self._run.model.score(prompt, select.choices)
         if not all(scored):
             raise OctavoError.invalid("a choice adds no token to the prompt. Give it some text.", "choices")

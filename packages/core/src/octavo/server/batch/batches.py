@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import errno
 import logging
 import threading
 import time
@@ -27,6 +28,11 @@ MAX_ENDED = 1000
 _LAST = 2**31 - 1
 _OPEN = ("validating", "in_progress", "finalizing", "cancelling")
 _POLL_SECONDS = 0.1
+_INTERNAL = {"code": "internal", "message": "the server failed. Its log has the cause."}
+_DISK_FULL = {
+    "code": "disk_full",
+    "message": "the disk is full. Free some of it and restart the server, and the batch goes on.",
+}
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +94,7 @@ class Batches:
                     worker.start()
 
     def _work(self, batch: Json) -> None:
-        name, store = batch["id"], self._store
+        name, store, keeps_rows = batch["id"], self._store, False
         try:
             with contextlib.closing(
                 Results(store.data(name), store.data(batch["input_file_id"]), name)
@@ -96,17 +102,26 @@ class Batches:
                 self._conclude(name, rows, asyncio.run(self._run(batch, rows)))
         except _EngineGone:
             return  # It goes on after a restart.
-        except Exception:
-            log.exception("The batch %s failed", name)
-            fault = {"code": "internal", "message": "the server failed. Its log has the cause."}
-            with contextlib.suppress(OSError):
-                self._move(name, "failed", errors={"object": "list", "data": [fault]})
+        except Exception as error:
+            keeps_rows = not self._fail(name, error)
         with store.lock:
-            if self._status(name) in _OPEN:  # The disk has failed, so the end is kept in memory alone.
-                store.put(store.get("batch", name, "") | {"status": "failed"}, save=False)
-            store.data(name).unlink(missing_ok=True)
+            if not keeps_rows:
+                store.data(name).unlink(missing_ok=True)
             del self._workers[name]
             self.advance()
+
+    def _fail(self, name: str, error: Exception) -> bool:
+        """Whether the end was saved. If not, the batch is still open on the disk, for the next start."""
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        log.error("The batch %s failed: %s", name, error, exc_info=not is_full)
+        errors = {"object": "list", "data": [_DISK_FULL if is_full else _INTERNAL]}
+        with self._store.lock:
+            if not is_full:
+                with contextlib.suppress(OSError):
+                    self._move(name, "failed", errors=errors)
+                    return True
+            self._move(name, "failed", save=False, errors=errors)
+        return False
 
     async def _run(self, batch: Json, results: Results) -> OctavoError | None:
         """Returns what ended the batch as a whole, if anything did."""
@@ -139,7 +154,7 @@ class Batches:
         service.lanes = self._lanes
         running, queued = service.frontend.info.max_running, service.settings.max_queued or 0
         at_once = max(min(running, (running + queued) // 2), 1)  # The rest of the queue is for others.
-        answer = _InBatch(service, self._posts, batch)
+        answer = _InBatch(service, self._posts, batch, at_once)
         await run_job(results, answer, at_once, lambda: self._store.check_room(results.size))
 
     def _conclude(self, name: str, results: Results, error: OctavoError | None) -> None:
@@ -168,10 +183,10 @@ class Batches:
         with self._store.lock:
             self._store.put(self._store.get("batch", name, "") | {"request_counts": counts}, save=False)
 
-    def _move(self, name: str, status: str, **fields: object) -> Json:
+    def _move(self, name: str, status: str, *, save: bool = True, **fields: object) -> Json:
         with self._store.lock:
             changes = {"status": status, f"{status}_at": int(time.time()), **fields}
-            return self._store.put(self._store.get("batch", name, "") | changes)
+            return self._store.put(self._store.get("batch", name, "") | changes, save=save)
 
 
 class _EngineGone(Exception):
@@ -179,9 +194,20 @@ class _EngineGone(Exception):
 
 
 class _InBatch(Answerer):
-    def __init__(self, service: Service, posts: Sequence[Post], batch: Json) -> None:
+    def __init__(self, service: Service, posts: Sequence[Post], batch: Json, most_answers: int) -> None:
         super().__init__(service, posts)
         self._batch = batch
+        self._most_answers = most_answers
+        self._room = asyncio.Semaphore(most_answers)
+        self._turn = asyncio.Lock()
+
+    async def __call__(self, line: Line) -> tuple[Json | None, Json | None]:
+        """A line takes a place for each of its answers. One with more than there are runs alone."""
+        async with contextlib.AsyncExitStack() as places:
+            async with self._turn:
+                for _ in range(min(_answers_of(line.body), self._most_answers)):
+                    await places.enter_async_context(self._room)
+            return await super().__call__(line)
 
     def adapt(self, line: Line, kind: type[Body]) -> Json:
         if time.time() > self._batch["expires_at"]:
@@ -192,3 +218,9 @@ class _InBatch(Answerer):
             raise OctavoError.invalid("a batch runs at the lowest priority. Leave it out.", "priority")
         goes_last = "priority" in kind.model_fields and self.service.frontend.info.honours_priority
         return line.body | {"priority": _LAST} if goes_last else line.body
+
+
+def _answers_of(body: Json) -> int:
+    asked, choices = body.get("prompt", body.get("input")), body.get("n")
+    are_several = isinstance(asked, list) and asked and isinstance(asked[0], str | list)
+    return (len(asked or ()) if are_several else 1) * (max(choices, 1) if isinstance(choices, int) else 1)

@@ -22,7 +22,7 @@ from octavo.server.service import Service
 from octavo_protocol import OctavoError
 
 _SETTINGS_OF_ANSWERS = {
-    *("revision", "load_format", "lora", "chat_template", "task", "pooling"),
+    *("revision", "load_format", "lora", "max_context", "task", "pooling"),
     *("dtype", "quantize", "kv_cache_dtype", "tensor_parallel", "expert_parallel"),
 }
 
@@ -36,6 +36,8 @@ def open_results(source: Path, output: Path, model: str, settings: EngineSetting
     if output.exists() and output.samefile(source):
         raise OctavoError.invalid("the output is the input. Name another file.")
     chosen = settings.model_dump(mode="json", include=_SETTINGS_OF_ANSWERS, exclude_defaults=True)
+    if settings.chat_template:
+        chosen["chat_template"] = settings.chat_template.read_bytes().hex()
     name = str(Path(model).resolve()) if Path(model).exists() else model
     return Results(output, source, json.dumps([name, chosen, defaults], sort_keys=True))
 
