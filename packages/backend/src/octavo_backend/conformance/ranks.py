@@ -42,7 +42,7 @@ def _rank(rig: Rig, meeting: Meeting) -> Tensor:
 def group(rig: Rig, size: int) -> None:
     if rig.backend.visible_devices:
         raise OctavoError(ErrorCode.NOT_IMPLEMENTED, "not checked: each of its ranks needs a device.")
-    store, rigs = distributed.HashStore(), [rig.restarted(type(rig.backend)(1)) for _ in range(size)]
+    store, rigs = distributed.HashStore(), [rig.restarted(type(rig.backend)(1)) for _ in range(size)]  # type: ignore[attr-defined]
     with ThreadPoolExecutor(size) as pool:
         first, *others = pool.map(
             _rank, rigs, (Meeting(store, at, size, "127.0.0.1", 60) for at in range(size))
