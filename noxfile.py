@@ -21,6 +21,8 @@ nox.options.sessions = ["suite", "kernels", "lint", "alone", "neon", "npu", "api
 for setting, for_uv in {"FIND_LINKS": "FIND_LINKS", "INDEX_URL": "DEFAULT_INDEX"}.items():
     if value := os.environ.get(f"PIP_{setting}"):
         os.environ.setdefault(f"UV_{for_uv}", ",".join(value.split()))
+# uv compiles nothing, so with this set each of the tests' many processes would compile torch again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 PYTEST = ["pytest", "pytest-asyncio", "hypothesis"]
 TEST_TOOLS = [
