@@ -16,6 +16,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -26,10 +27,10 @@ MEASUREMENTS = {  # The most seconds for each, in the order of their worth.
     "speeds 8B": 170,
     "attention": 30,
     "speeds 1B": 40,
-    "speeds 8B fp8": 100,
-    "speeds 8B int4": 50,
     "start 8B": 35,
     "baseline": 60,
+    "speeds 8B fp8": 100,
+    "speeds 8B int4": 50,
 }
 TARGETS = {  # On an H100.
     "8B: one user, 128/256": "165",
@@ -51,6 +52,8 @@ TARGETS = {  # On an H100.
 class Session:
     def __init__(self, out, seconds):
         self.out, self.deadline, self.outcomes = out, time.monotonic() + seconds, {}
+        self._logs = tempfile.TemporaryDirectory()
+        (out / "logs.txt").write_text("")
 
     def run(self, commands, seconds):
         """All at once. Each has a group of its own, so that a late one is stopped with its engine."""
@@ -79,15 +82,20 @@ class Session:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
+            with (self.out / "logs.txt").open("a") as logs:  # One file is easier to fetch than dozens.
+                logs.writelines(f"\n==== {name}\n{self.read_log(name)}\n" for name in processes)
         print(f"{', '.join(commands)[:60]}: {time.monotonic() - began:.0f} s", flush=True)
 
     def log(self, name):
-        return self.out / f"{name.replace(' ', '-')}.log"
+        return Path(self._logs.name, name)
+
+    def read_log(self, name):
+        return self.log(name).read_text(errors="replace").strip() if self.log(name).exists() else ""
 
     def summary(self, figures):
         lines, verdicts = [], []
         for name, outcome in self.outcomes.items():
-            text = self.log(name).read_text(errors="replace").strip() if self.log(name).exists() else ""
+            text = self.read_log(name)
             verdicts += re.findall(r"^(\S+::.*?) (PASSED|FAILED|ERROR|SKIPPED)", text, re.MULTILINE)
             if outcome != "ok":
                 lines.append(f"{name}: {outcome}. {text.rpartition(chr(10))[2][-160:]}")

@@ -34,7 +34,16 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     first, step = map(int, config.getoption("shard").split("/"))
     everything = config.getoption("long") or not SIMULATED
+    # If time runs out, what only a card can show has run.
+    items.sort(
+        key=lambda item: ("same_bits" not in item.name and "exact" not in item.name, "conforms" in item.name)
+    )
     items[:] = [item for item in items if everything or not item.get_closest_marker("long")][first::step]
+
+
+def pytest_runtest_logreport(report):
+    if report.failed and not SIMULATED:  # At once, as a run that is late is killed.
+        print(f"\n{report.longreprtext}", flush=True)
 
 
 @pytest.fixture(scope="session")

@@ -96,9 +96,9 @@ def test_a_latent_head(cuda):
 def test_segments_that_find_no_room_are_merged_as_they_go(cuda):
     sequences = Sequences(cuda.device, (2, 1, 16), 70)
     whole = sequences.step((0, 0, 70))
-    sequences.plan.partial_stats = sequences.plan.partial_stats[:7]
+    sequences.plan._partial_stats = sequences.plan._partial_stats[:7]
     assert torch.equal(sequences.step((0, 69, 70), (0, 40, 41)), whole[[69, 40]])
-    assert sequences.plan.data[1:4].tolist() == [0, 4, 1]  # One is split in three, and the other whole.
+    assert sequences.plan._data[1:4].tolist() == [0, 4, 1]  # One is split in three, and the other whole.
 
 
 @pytest.mark.long

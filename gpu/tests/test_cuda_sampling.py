@@ -87,3 +87,10 @@ def test_no_token_from_logits_that_are_not_finite(cuda, monkeypatch):
     readouts = [Readout(row, 0, True, 2, np.zeros(1, np.int32) if row == 4 else None) for row in range(5)]
     samples = both(cuda, logits, [SamplingRule()] * 5, readouts, torch.ones(5, 2, dtype=torch.int32))
     assert [sample.token >= 256 for sample in samples] == [False, False, False, True, False]
+
+
+def test_a_row_of_nans_that_fills_its_chunks_reads_nothing_else(cuda, monkeypatch):
+    monkeypatch.setattr("octavo_backend.cuda.sampler._CHUNK", 256)
+    logits, history = torch.full((1, 512), torch.nan), torch.ones(1, 2, dtype=torch.int32)
+    (sample,) = both(cuda, logits, [SamplingRule()], [Readout(0, 0, True, 2)], history)
+    assert sample.token < 0

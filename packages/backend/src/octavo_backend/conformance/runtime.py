@@ -28,7 +28,8 @@ def facts(rig: Rig) -> None:
     require(backend.device_count() > 0, "device_count() is not positive")
     joined = torch.distributed.is_backend_available(backend.collectives)
     require(joined, f"torch.distributed has no backend {backend.collectives!r}")
-    cache, free = backend.default_cache_bytes(1 << 20), backend.free_memory()
+    before, cache = backend.free_memory(), backend.default_cache_bytes(1 << 20)
+    free = max(before, backend.free_memory())  # Other processes may be taking some.
     require(0 < cache <= free, f"the default cache takes {cache:,} bytes, and {free:,} are free")
 
 

@@ -74,11 +74,16 @@ class Graphs:
         return replay
 
     def _rehearse(self, step: Callable[[], Tensor]) -> None:
-        """Does all that a capture may not: compiles, loads, sends tables. It runs no kernel of the step."""
+        """Does all that a capture may not: compiles, loads, sends tables. It runs none of our kernels.
+
+        Not on the capture's stream: cuBLAS's workspace for that must lie in the pool, as torch frees it
+        when any graph ends.
+        """
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # Or cached blocks would hide the need.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_reserved()
-        with torch.cuda.stream(self._stream), only_loading():
+        with only_loading():
             step()
         self.rehearsal_bytes = max(self.rehearsal_bytes, torch.cuda.max_memory_reserved() - before)
 

@@ -23,12 +23,14 @@ class Replayed:
         bucket = self._backend.bucket(rows, self._most)
         if bucket is None:
             return self._bound(rows)()
+        if not self._captured and self._backend.warms_up:  # The largest first: the others fit in its memory.
+            self._captured[self._most] = self._capture(self._bound(self._most))
         if bucket not in self._captured:
             self._captured[bucket] = self._capture(self._bound(bucket))
         return self._captured[bucket](rows)
 
     def warm_up(self, only_largest: bool) -> Tensor:
-        """Captures the buckets, largest first so that the others fit in its memory. Returns its result."""
+        """Captures the buckets. Returns the largest one's result."""
         result = self(self._most)
         if not only_largest:
             buckets = {self._backend.bucket(rows, self._most) for rows in range(1, self._most)}

@@ -33,7 +33,7 @@ def write_kv(
     at_once = min(max(1024 // width, 1), power_of_2(plan.kv_heads))
     jobs = 2 * parts_of(plan.kv_heads, at_once) + (parts_of(plan.heads, at_once) if rope else 0)
     launch(
-        write.write, (len(k), jobs), q, k, v, blocks, plan.data, positions, table,
+        write.write, (len(k), jobs), q, k, v, blocks, plan._data, positions, table,
         *q.stride()[:2], *k.stride()[:2], *v.stride()[:2],
         HEADS=plan.heads, KV_HEADS=plan.kv_heads, SIZE=plan.size, BLOCK=blocks.shape[2], PAIRS=pairs,
         AT_ONCE=at_once, WIDTH=width, PAIRS_WIDTH=power_of_2(max(pairs, 1)), HEADER=HEADER,
@@ -70,7 +70,7 @@ def packed_attention(
 ) -> Tensor:
     """Attention in both directions, with no cache. A token sees those that are less than `window` away."""
     _check_heads(plan, len(q), q=q, k=k, v=v)
-    return _attend(q, k, v, plan.data[None], 0, plan, scale, window, None, None)
+    return _attend(q, k, v, plan._data[None], 0, plan, scale, window, None, None)
 
 
 def _attend(
@@ -94,7 +94,7 @@ def _attend(
     across = plan.kv_heads * parts_of(plan.size, values)
     # Programs take items in turns. Too many would cost their launch, and too few leave processors idle.
     fills_the_card = max(2 * card().processors // across, 1)
-    partials = plan.partial_totals, plan.partial_stats
+    partials = plan._partial_totals, plan._partial_stats
     shape: dict[str, Any] = {"KV_HEADS": plan.kv_heads, "GROUP": plan.group, "SIZE": plan.size}
     for kind, tile, programs in (
         (LONG, tiling.long, parts_of(len(q) * plan.group, tiling.long.rows)),
@@ -104,7 +104,7 @@ def _attend(
             continue
         launch(
             attention.attend, (across, min(programs, 65_535)),
-            q, k, v, out, tables, plan.data, *partials, partials[1] if slopes is None else slopes,
+            q, k, v, out, tables, plan._data, *partials, partials[1] if slopes is None else slopes,
             q.stride(0), q.stride(1), tables.stride(0), kind, min(window or 0, 1 << 30),
             float(scale), float(cap or 0),
             KEY_STEP=k.stride(0), KEY_HEAD_STEP=k.stride(1), VALUE_STEP=v.stride(0),
@@ -114,7 +114,7 @@ def _attend(
             warps=tile.warps, stages=tile.stages, **shape,
         )  # fmt: skip
     launch(
-        attention.merge, (across, min(len(q), 8 * fills_the_card)), out, plan.data, *partials,
+        attention.merge, (across, min(len(q), 8 * fills_the_card)), out, plan._data, *partials,
         ROWS=min(power_of_2(plan.group), 16), VALUES=values, **shape,
     )  # fmt: skip
     return out

@@ -43,10 +43,10 @@ class Plan:
         self.group = heads // kv_heads
         self.tiling = tiling or default_tiling(size, dtype)
         slots = min(_PARTIAL_BYTES // (4 * kv_heads * size), 1 << 16)
-        self.partial_totals = torch.empty(slots, kv_heads, size, dtype=torch.float32, device=device)
-        self.partial_stats = torch.empty(slots, kv_heads, 2, dtype=torch.float32, device=device)
+        self._partial_totals = torch.empty(slots, kv_heads, size, dtype=torch.float32, device=device)
+        self._partial_stats = torch.empty(slots, kv_heads, 2, dtype=torch.float32, device=device)
         items = most_tokens * (self.group // 16 + 1) + 2 * slots
-        self.data = torch.zeros(HEADER + most_tokens + _FIELDS * items, dtype=torch.int32, device=device)
+        self._data = torch.zeros(HEADER + most_tokens + _FIELDS * items, dtype=torch.int32, device=device)
 
     def update(
         self, rows: ArrayLike, starts: ArrayLike, counts: ArrayLike, tables: Integers, block_size: int
@@ -83,7 +83,7 @@ class Plan:
         begins = np.cumsum([HEADER + len(slots), long.size, short.size])
         header = [len(slots), len(long), len(short), len(merges), *begins, 0]
         data = np.concatenate([header, slots, long.ravel(), short.ravel(), merges.ravel()], dtype=np.int32)
-        self.data[: len(data)].copy_(pinned(data), non_blocking=True)
+        self._data[: len(data)].copy_(pinned(data), non_blocking=True)
 
     def _tiles(self, spans: Integers, rows: int, causal: bool) -> Integers:
         """The most keys first, so that the card does not end on a long one."""
@@ -102,7 +102,7 @@ class Plan:
         size = self.tiling.segment
         segments, rows = -(-items[:, _HIGH] // size), items[:, _END] - items[:, _FIRST]
         ends = (segments * rows).cumsum()
-        count = np.count_nonzero((segments > 1) & (ends <= len(self.partial_stats)))
+        count = np.count_nonzero((segments > 1) & (ends <= len(self._partial_stats)))
         if not count:
             return items, items[:0]
         merges = items[:count].copy()

@@ -156,7 +156,7 @@ def _list_top(out, count, source, size, tops, top, log_mass, CHUNK: tl.constexpr
     chunk = tl.arange(0, CHUNKS)
     last_value, last_token = tl.full([], float("inf"), tl.float32), -1
     for rank in range(count):
-        value, own = tl.max(tops), _first_highest(tops, chunk)
+        value, own = tl.max(tops), tl.minimum(_first_highest(tops, chunk), CHUNKS - 1)  # NaNs have none.
         token = own * CHUNK + tl.arange(0, CHUNK)
         x = tl.load(source + token, token < size, float("-inf"))
         later = (value < last_value) | (token > last_token)
