@@ -17,6 +17,7 @@ from octavo.engine.messages import Score, Submit
 from octavo.engine.policy import FirstCome, Priority
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.speculation.engine import SpeculativeEngine
+from octavo.engine.speculation.scheduler import SpeculativeScheduler
 from octavo.engine.windows import WindowedTables, most_blocks
 from octavo_backend import Readout
 from octavo_kv_cache import BlockPool
@@ -194,7 +195,7 @@ def new_engine(
         if any(windows)
         else BlockTables(pool, block_size)
     )
-    scheduler = Scheduler(
+    scheduler = (SpeculativeScheduler if pacer else Scheduler)(
         tables, policy(), identity="toy", max_running=max_running, max_batch_tokens=max_batch_tokens
     )
     parts = None, scheduler, ToyRunner(block_size, max_batch_tokens, windows), depth

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from octavo.config import plugins
 from octavo.config.settings import EngineSettings
@@ -16,6 +17,7 @@ from octavo.engine.messages import EngineInfo
 from octavo.engine.parallel.ranks import Ranks
 from octavo.engine.parallel.runner import ParallelRunner
 from octavo.engine.parallel.storage import RanksMemory
+from octavo.engine.parallel.turns import sits_out
 from octavo.engine.policy import Policy
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Scheduler
@@ -23,6 +25,7 @@ from octavo.engine.sizing import group_layers, size_cache
 from octavo.engine.speculation.engine import SpeculativeEngine
 from octavo.engine.speculation.load import load_proposer
 from octavo.engine.speculation.pacer import Pacer
+from octavo.engine.speculation.scheduler import SpeculativeScheduler
 from octavo.engine.transfer.identity import WeightsDigest, numerics_id
 from octavo.engine.trial import trial_step
 from octavo.engine.windows import WindowedTables
@@ -34,6 +37,7 @@ from octavo.models.spec import DecoderSpec
 from octavo_backend import Backend
 from octavo_kv_cache import BlockPool
 
+S = TypeVar("S", bound=Scheduler)
 log = logging.getLogger(__name__)
 
 
@@ -85,26 +89,28 @@ def build_engine(
             info, groups, settings.kv_cache_size, RanksMemory(ranks, backend) if ranks else backend
         )
     _report(info, backend.threads, quantization)
-    scheduler = _scheduler(info, groups, new_pool(info.kv_blocks), policy, settings.pipeline_parallel)
+    parts = info, groups, new_pool(info.kv_blocks), policy, settings.pipeline_parallel
     runner, depth = new_runner(info), settings.pipeline_parallel if ranks else backend.steps_in_flight
     if backend.warms_up:
         runner.warm_up()
     if proposer:
-        return SpeculativeEngine(info, scheduler, runner, depth, Pacer(proposer))
-    return Engine(info, scheduler, runner, depth)
+        return SpeculativeEngine(
+            info, _scheduler(SpeculativeScheduler, *parts), runner, depth, Pacer(proposer)
+        )
+    return Engine(info, _scheduler(Scheduler, *parts), runner, depth)
 
 
 def _scheduler(
-    info: EngineInfo, groups: LayerGroups, pool: BlockPool, policy: Policy, stages: int
-) -> Scheduler:
+    kind: type[S], info: EngineInfo, groups: LayerGroups, pool: BlockPool, policy: Policy, stages: int
+) -> S:
     size, chunk = info.kv_layout.block_size, info.max_batch_tokens
-    return Scheduler(
+    return kind(
         WindowedTables(pool, size, groups.windows, chunk) if any(groups.windows) else BlockTables(pool, size),
         policy,
         identity=f"{info.weights_id} {info.numerics_id}" + (f" {groups}" if info.kv_groups > 1 else ""),
         max_running=info.max_running,
         max_batch_tokens=chunk,
-        stages=stages,
+        sits_out=partial(sits_out, stages) if stages > 1 else None,
     )
 
 

@@ -6,7 +6,7 @@ Prefill, chunks, decode, cache hits and resuming after a preemption are all case
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from octavo.engine.batch import Batch
 from octavo.engine.blocks import BlockTables
@@ -18,6 +18,9 @@ from octavo.engine.waiting import WaitingQueue
 from octavo_kv_cache import root_hash
 from octavo_protocol import OctavoError
 
+SitsOut = Callable[[Sequence, Batch, int], bool]
+"""Whether a sequence skips the step that is being filled, given how many are running."""
+
 
 class Scheduler:
     def __init__(
@@ -28,14 +31,14 @@ class Scheduler:
         identity: str,
         max_running: int,
         max_batch_tokens: int,
-        stages: int = 1,
+        sits_out: SitsOut | None = None,
     ) -> None:
         """`identity` names the weights and numerics, for the blocks' hashes."""
         self.tables = tables
         self.identity = identity
         self.gate = Gate()
         self._policy = policy
-        self._stages = stages
+        self._sits_out = sits_out
         self._budget = max_batch_tokens
         self._free_rows = list(reversed(range(max_running)))
 
@@ -48,7 +51,6 @@ class Scheduler:
         self._settled_step = -1
         self._arrivals = itertools.count()
         self._preemptions = self._prompt_computed = self._prompt_cached = self._generated = 0
-        self._drafted = self._accepted = 0
 
     @property
     def busy(self) -> bool:
@@ -65,8 +67,6 @@ class Scheduler:
             prompt_tokens_computed=self._prompt_computed,
             prompt_tokens_cached=self._prompt_cached,
             generated_tokens=self._generated,
-            speculative_drafted_tokens=self._drafted,
-            speculative_accepted_tokens=self._accepted,
             steps=self._next.step,
             images_encoded=self.gate.encoded,
         )
@@ -111,7 +111,7 @@ class Scheduler:
             if place == len(running):
                 break
             sequence = running[place]
-            if self._stages > 1 and self._sits_out(sequence, batch):
+            if self._sits_out and self._sits_out(sequence, batch, len(running)):
                 place += 1
                 continue
             start, end = sequence.computed, sequence.length
@@ -158,23 +158,6 @@ class Scheduler:
             self._retire(sequence)
         return updates
 
-    def reserve_guesses(self, sequence: Sequence, count: int, batch: Batch) -> bool:
-        """Room after a scheduled span, if blocks are free. Guesses count as neither known nor computed."""
-        end = sequence.computed + count
-        if end > sequence.room and not self.tables.grow(sequence, end, batch):
-            return False
-        self._drafted += count
-        return True
-
-    def settle_guesses(self, sequences: list[Sequence], scores: list[Score]) -> list[Update]:
-        """A step that has been taken already: the last one ran each sequence's next token, as a guess."""
-        batch = Batch(self._settled_step)
-        for sequence in sequences:
-            self._run(sequence, sequence.computed, sequence.computed + 1, batch)
-        self._accepted += len(sequences)
-        self.in_flight.append((batch, sequences))
-        return self.settle(scores)
-
     def fail(self, key: int, error: OctavoError) -> list[Update]:
         still_open = [sequence for sequence in self._requests.get(key, ()) if not sequence.finished]
         self.abort(key)
@@ -182,14 +165,6 @@ class Scheduler:
 
     def audit(self) -> None:
         self.tables.pool.audit(filter(None, sequence.blocks) for sequence in self._running + self._retired)
-
-    def _sits_out(self, sequence: Sequence, batch: Batch) -> bool:
-        """A pipeline's first stage needs a token to be known, and each stage needs a share of the answers."""
-        if sequence.length > len(sequence.tokens):
-            return True
-        is_answering = sequence.computed >= sequence.prompt_length
-        is_overdue = batch.step - sequence.last_step > self._stages  # As when drafted steps settle at once.
-        return is_answering and not is_overdue and len(batch.rows) * self._stages >= len(self._running)
 
     def _run(self, sequence: Sequence, start: int, end: int, batch: Batch) -> None:
         draws = end == sequence.length

@@ -6,15 +6,17 @@ from octavo.engine.batch import Batch
 from octavo.engine.engine import Engine
 from octavo.engine.messages import EngineInfo, Update
 from octavo.engine.runner import Runner
-from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
 from octavo.engine.speculation.pacer import Pacer
+from octavo.engine.speculation.scheduler import SpeculativeScheduler
 from octavo.engine.speculation.verify import Draft, Verification, widened
 
 
 class SpeculativeEngine(Engine):
+    scheduler: SpeculativeScheduler
+
     def __init__(
-        self, info: EngineInfo, scheduler: Scheduler, runner: Runner, depth: int, pacer: Pacer
+        self, info: EngineInfo, scheduler: SpeculativeScheduler, runner: Runner, depth: int, pacer: Pacer
     ) -> None:
         super().__init__(info, scheduler, runner, depth)
         self._pacer = pacer

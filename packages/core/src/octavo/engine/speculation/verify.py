@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from octavo.engine.batch import Batch
 from octavo.engine.messages import Score, Update
 from octavo.engine.runner import Runner
-from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
+from octavo.engine.speculation.scheduler import SpeculativeScheduler
 from octavo_backend import Readout
 from octavo_protocol import OctavoError
 
@@ -82,7 +82,7 @@ class Verification:
         }
         self._scores: dict[tuple[int, int], Score] = {}
 
-    def settle(self, scheduler: Scheduler) -> list[Update]:
+    def settle(self, scheduler: SpeculativeScheduler) -> list[Update]:
         self._draw(-1, self._waves[-1][1])
         updates = scheduler.settle([self._scores[own] for own in self._own])
         live, depth = self._drafts, 0
@@ -96,7 +96,7 @@ class Verification:
                 draft.accepted = depth
         return _merged(updates)
 
-    def _draw_serial(self, depth: int, live: list[Draft], scheduler: Scheduler) -> list[Update]:
+    def _draw_serial(self, depth: int, live: list[Draft], scheduler: SpeculativeScheduler) -> list[Update]:
         serial = [draft for draft in live if draft.row in self._serial]
         if not serial:
             return []
