@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lowest, git_url, workflows]
+        session: [lowest, git_url, workflows, formats, ray, clients]
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
@@ -28,4 +28,6 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install "nox[uv]"
+      - if: matrix.session == 'ray'
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: nox -s ${{ matrix.session }}

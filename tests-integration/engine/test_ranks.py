@@ -123,7 +123,7 @@ def distance(done, model):
     return (torch.tensor(done.logprobs) - theirs[-len(done.logprobs) :]).abs().mean()
 
 
-def test_all_three_together_agree_with_transformers_and_are_exact(mixture, tmp_path):
+def test_a_pipeline_of_experts_agrees_with_transformers_and_is_exact(mixture, tmp_path):
     folder, model = mixture
     greedy, adapter = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True), folder / "adapter"
     with LLM(folder, lora={"a": adapter}) as llm:
@@ -146,6 +146,15 @@ def test_all_three_together_agree_with_transformers_and_are_exact(mixture, tmp_p
         (done,) = llm.generate([STEM], greedy, lora="a")
         assert done.token_ids == adapted.token_ids
         assert done.logprobs == pytest.approx(adapted.logprobs, abs=1e-3)
+
+
+def test_tensor_and_expert_ranks_with_a_draft_model_are_exact(mixture):
+    folder, model = mixture
+    sizes = {"tensor_parallel": 2, "expert_parallel": 2}
+    with LLM(folder, **sizes, **CRAMPED, speculate=folder, kv_cache_size=20 * 12288) as llm:
+        assert distance(llm.generate([STEM], SamplingParams(max_tokens=20, seed=1))[0], model) < 1e-4
+        assert answers(llm) == one_by_one(llm)
+        assert llm._frontend.stats.preemptions and llm._frontend.stats.speculative_accepted_tokens
 
 
 @pytest.mark.parametrize(

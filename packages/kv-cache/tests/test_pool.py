@@ -6,7 +6,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from octavo_kv_cache import NULL_BLOCK, AuditError, BlockPool, extend_hashes, root_hash
+from octavo_kv_cache import NULL_BLOCK, BlockPool, extend_hashes, root_hash
+from octavo_kv_cache.pool import AuditError
 from octavo_protocol import ErrorCode, OctavoError
 
 

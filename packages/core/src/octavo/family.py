@@ -3,21 +3,25 @@
 from octavo.models.reading import (
     activation,
     alibi_slopes,
+    biases,
     decoder_spec,
+    head_size,
     layer_norm,
     plain_layers,
     require,
     rope_layers,
+    unsupported,
     with_experts,
 )
 from octavo.models.rope import Rope
-from octavo.models.spec import DecoderSpec, ExpertsSpec, LayerSpec, NormSpec, WeightNames
+from octavo.models.spec import DecoderSpec, ExpertsSpec, LatentSpec, LayerSpec, NormSpec, WeightNames
 from octavo_backend import AttentionOptions, Routing
 
 __all__ = [
     "AttentionOptions",
     "DecoderSpec",
     "ExpertsSpec",
+    "LatentSpec",
     "LayerSpec",
     "NormSpec",
     "Rope",
@@ -25,10 +29,13 @@ __all__ = [
     "WeightNames",
     "activation",
     "alibi_slopes",
+    "biases",
     "decoder_spec",
+    "head_size",
     "layer_norm",
     "plain_layers",
     "require",
     "rope_layers",
+    "unsupported",
     "with_experts",
 ]

@@ -1,8 +1,13 @@
+import os
+
 import pytest
 
-from octavo import OctavoError
+from octavo import LLM, OctavoError
+from octavo.config.router import RouterSettings
 from octavo.config.settings import EngineSettings
 from octavo.config.sources import load_settings
+from octavo.engine.parallel.launch import keep_own_devices
+from octavo_backend.cuda import CudaBackend
 
 
 def from_file(tmp_path, data, **given):
@@ -50,3 +55,28 @@ def test_a_misspelt_variable_is_pointed_out(monkeypatch, caplog):
     monkeypatch.setenv("OCTAVO_THREAD", "2")
     assert load_settings(EngineSettings, {}).threads is None
     assert "OCTAVO_THREAD is not a setting" in caplog.text
+
+
+def test_a_variable_gives_a_list_with_commas(monkeypatch):
+    monkeypatch.setenv("OCTAVO_ALLOWED_ORIGINS", "https://a.example,https://b.example")
+    monkeypatch.setenv("OCTAVO_WORKER", "http://127.0.0.1:1/")
+    settings = load_settings(RouterSettings, {})
+    assert settings.allowed_origins == ("https://a.example", "https://b.example")
+    assert settings.worker == ("http://127.0.0.1:1",)
+
+
+def test_settings_that_cannot_act_are_pointed_out(tiny_llama, caplog):
+    LLM(tiny_llama, transport="grcp", kv_port=1).close()
+    assert "these have no effect: kv_port, transport." in caplog.text
+    with pytest.raises(OctavoError, match="Leave chat_template out"):
+        LLM(tiny_llama, chat_template=tiny_llama / "config.json")
+
+
+@pytest.mark.parametrize(("ranks", "replica", "own"), [(1, 1, "5"), (2, 0, "7,5"), (2, 1, "3,1")])
+def test_each_replica_has_devices_of_its_own(monkeypatch, ranks, replica, own):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,3,1")
+    settings = EngineSettings(tensor_parallel=ranks)
+    with pytest.raises(OctavoError, match="there are 4"):
+        keep_own_devices(CudaBackend, settings, replica, 5)
+    keep_own_devices(CudaBackend, settings, replica, 2)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == own

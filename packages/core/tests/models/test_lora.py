@@ -7,11 +7,15 @@ import shutil
 
 import peft
 import pytest
+import tokenizers
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from test_families import CASES, PARAMS, prompt, scores, their_scores
+from typer.testing import CliRunner
 
 from octavo import LLM, OctavoError, SamplingParams
+from octavo.cli import app
 from octavo_backend.cpu import CpuBackend
 
 
@@ -177,3 +181,20 @@ def test_a_bad_adapter_is_refused_and_the_engine_goes_on(llama, tmp_path):
 def test_a_fallback_model_refuses_adapters(make_checkpoint, llama):
     with pytest.raises(OctavoError, match="native family"):
         LLM(make_checkpoint("helium", head_dim=8, pad_token_id=0)[0], lora=llama[1])
+
+
+def test_a_command_uses_its_one_adapter(llama, tmp_path, monkeypatch):
+    folder, adapters = shutil.copytree(llama[0], tmp_path / "model"), llama[1]
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(200)}, "w0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    greedy = SamplingParams(max_tokens=12, temperature=0)
+    with LLM(folder, lora={"a": adapters["all"]}) as llm:
+        base, adapted = (llm.generate("w7", greedy, lora=name)[0].text for name in (None, "a"))
+    command = ["run", str(folder), "--raw", "-p", "w7", "--temperature", "0", "--max-tokens", "12"]
+    assert (
+        CliRunner().invoke(app, [*command, "--lora", f"a={adapters['all']}"]).stdout.strip()
+        == adapted.strip()
+    )
+    assert adapted != base
+    monkeypatch.setenv("OCTAVO_LORA", f"a={adapters['all']},b={adapters['few']}")
+    assert "Give one lora" in str(CliRunner().invoke(app, command).exception)

@@ -2,10 +2,11 @@
 
 import logging
 
+import peft
 import pytest
 import torch
 from packers import PACKERS, write
-from quantized_tools import check_agreement, check_exactness
+from quantized_tools import PARAMS, PROMPTS, check_agreement, check_exactness, distance, oracle
 from safetensors.torch import load_file
 
 from octavo import LLM, OctavoError
@@ -188,3 +189,22 @@ def test_quantize_is_refused_on_a_quantized_checkpoint(source, tmp_path, caplog)
         LLM(packed, quantize="int8")
     LLM(packed, load_format="random").close()
     assert "Random weights are not AWQ" in caplog.text
+
+
+def test_ranks_cut_a_checkpoint_in_act_order(source, tmp_path):
+    packed, wide = write(source("llama"), tmp_path, PACKERS["gptq-4-act-order"])
+    assert distance(packed, oracle(wide), tensor_parallel=2) < 2 * distance(packed, oracle(wide))
+
+
+def test_an_adapter_on_a_checkpoint_agrees_with_peft(source, tmp_path):
+    packed, wide = write(source("llama"), tmp_path, PACKERS["awq"])
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(oracle(wide), config).eval()
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    with LLM(packed, lora={"a": tmp_path / "adapter"}) as llm:
+        base, done = (llm.generate(PROMPTS[:1], PARAMS, lora=name)[0] for name in (None, "a"))
+    ids = torch.tensor(PROMPTS[0])
+    with torch.no_grad():
+        theirs = adapted(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    near, far = ((torch.tensor(one.prompt_logprobs[1:]) - theirs).abs().mean() for one in (done, base))
+    assert near < far / 5

@@ -6,12 +6,11 @@ check_siblings("octavo-kv-cache")  # Before an import can fail less clearly.
 
 from octavo_kv_cache.disk import DiskTier
 from octavo_kv_cache.hashing import BlockHash, extend_hashes, root_hash
-from octavo_kv_cache.pool import NULL_BLOCK, AuditError, BlockPool
+from octavo_kv_cache.pool import NULL_BLOCK, BlockPool
 from octavo_kv_cache.tier import HostTier, Tier
 
 __all__ = [
     "NULL_BLOCK",
-    "AuditError",
     "BlockHash",
     "BlockPool",
     "DiskTier",

@@ -17,15 +17,22 @@ class Adapters:
         self._ledger = ledger
         self._named: dict[str, AdapterId | None] = {}  # None while it loads.
         self._unloaded: set[AdapterId] = set()
+        self._default: str | None = None
         ledger.after_report = self._drop_unused
 
     @property
     def names(self) -> list[str]:
         return [name for name, adapter in self._named.copy().items() if adapter]
 
+    def use_the_only_one(self) -> None:
+        """For callers whose requests cannot choose: an adapter that was loaded then applies to all."""
+        if len(names := self.names) > 1:
+            raise OctavoError.invalid("requests cannot choose among adapters here. Give one lora.", "lora")
+        self._default = names[0] if names else None
+
     def attach(self, submit: Submit) -> Submit:
         """Hold the ledger's lock from here until it is open, or its adapter may be dropped meanwhile."""
-        name = submit.request.lora
+        name = submit.request.lora or self._default
         return dataclasses.replace(submit, adapter=self._find(name)) if name else submit
 
     def load(self, key: int, name: str, source: str) -> None:

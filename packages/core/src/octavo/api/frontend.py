@@ -87,6 +87,10 @@ class Frontend:
         self.adapters = Adapters(self._ledger)
         try:
             has_tokenizer = Tokenizer.exists_in(self.folder)
+            if settings.chat_template and not has_tokenizer:
+                raise OctavoError.invalid(
+                    "this model has no tokenizer. Leave chat_template out.", "chat_template"
+                )
             self._tokenizer = (
                 Tokenizer(self.folder, settings.chat_template, trusted) if has_tokenizer else None
             )

@@ -28,6 +28,7 @@ class BatchGenerator:
             raise OctavoError.invalid("a row has one answer. Repeat the row, and leave n out.", "n")
         self._params, self._column = params, column
         self._llm = BaseLLM(model, **settings)
+        self._llm._frontend.adapters.use_the_only_one()
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Adds the columns `answer`, `finish_reason` and `error`. A bad row fails alone."""

@@ -37,6 +37,7 @@ def evaluate(
         raise OctavoError.invalid(f"no task is named {unknown[0]!r}. `lm_eval ls tasks` lists them.")
     frontend = Frontend(model, settings, own_process=True)
     try:
+        frontend.adapters.use_the_only_one()
         chosen = manager.match_tasks(tasks)
         results = simple_evaluate(
             HarnessModel(frontend, model), tasks=chosen, task_manager=manager, **options

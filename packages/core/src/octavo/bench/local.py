@@ -14,6 +14,11 @@ from octavo_protocol import Delta, End, Event, OctavoError, SamplingParams
 class LocalEngine:
     def __init__(self, model: str, settings: EngineSettings) -> None:
         self.frontend = frontend = Frontend(model, settings, own_process=True)
+        try:
+            frontend.adapters.use_the_only_one()
+        except OctavoError:
+            frontend.close()
+            raise
         self.most_blocks = 0
         """The most that were in use after a step."""
         self._model = model

@@ -28,19 +28,13 @@ def chat(
     **settings: Any,
 ) -> None:
     """Talk with a model in the terminal."""
-    given = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_p": top_p,
-        "top_k": top_k,
-        "seed": seed,
-    }
-    chosen = {name: value for name, value in given.items() if value is not None}
-    params = options.sampling_params(**(DEFAULT_SAMPLING if model == DEFAULT_MODEL else {}) | chosen)
+    given = options.given(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
+    params = options.sampling_params(**(DEFAULT_SAMPLING if model == DEFAULT_MODEL else {}) | given)
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # Gives input() editing and history.
     opening = [{"role": "system", "content": system}] if system else []
     with LLM(model, config=config, **settings) as llm:
+        llm._frontend.adapters.use_the_only_one()
         if not llm.has_chat_template:
             raise OctavoError.invalid(
                 f"{model} has no chat template. Use `octavo run`, or give one with --chat-template FILE."

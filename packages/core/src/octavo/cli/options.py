@@ -42,6 +42,10 @@ def with_settings(kind: type[BaseModel]) -> Callable[[Command], Command]:
     return decorate
 
 
+def given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
 def sampling_params(**values: Any) -> SamplingParams:
     try:
         return SamplingParams(**values)

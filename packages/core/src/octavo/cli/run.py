@@ -36,19 +36,12 @@ def run(
     **settings: Any,
 ) -> None:
     """Print one answer, or answer a file of requests."""
-    given = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_p": top_p,
-        "top_k": top_k,
-        "seed": seed,
-    }
+    given = options.given(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
     params = options.sampling_params(**given)
     if source and output and prompt is None and system is None and not raw:
         from octavo.cli.job import run_file  # The other commands start faster without FastAPI.
 
-        defaults = {name: value for name, value in given.items() if value is not None}
-        run_file(model, source, output, load_settings(EngineSettings, settings, config), defaults)
+        run_file(model, source, output, load_settings(EngineSettings, settings, config), given)
         return
     if prompt is None or source or output:
         raise OctavoError.invalid("give either -p TEXT, or -i FILE and -o FILE. --system and --raw need -p.")
@@ -59,6 +52,7 @@ def run(
         raise OctavoError.invalid("--system needs the chat template, which --raw skips. Drop one of them.")
     messages = [{"role": "system", "content": system}] if system else []
     with LLM(model, config=config, **settings) as llm:
+        llm._frontend.adapters.use_the_only_one()
         if not (raw or system or llm.has_chat_template):
             print("This model has no chat template, so it continues the text.", file=sys.stderr)
             raw = True

@@ -5,19 +5,20 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, NonNegativeInt
 
 from octavo.config.server import HttpSettings
-from octavo.config.settings import Seconds, Secret
+from octavo.config.settings import LISTED, Seconds, Secret
 
 _URL = r"^https?://(\[[0-9A-Fa-f:.]{2,45}\]|[A-Za-z0-9._-]{1,253})(:[0-9]{1,5})?/?$"
 
 WorkerUrl = Annotated[str, Field(pattern=_URL), AfterValidator(lambda url: url.rstrip("/"))]
+WorkerUrls = Annotated[tuple[WorkerUrl, ...], LISTED]
 
 
 class RouterSettings(HttpSettings):
-    worker: tuple[WorkerUrl, ...] = ()
+    worker: WorkerUrls = ()
     """A server that runs whole requests, such as http://127.0.0.1:8001. Repeatable."""
-    prefill: tuple[WorkerUrl, ...] = ()
+    prefill: WorkerUrls = ()
     """A server with --role prefill. Repeatable."""
-    decode: tuple[WorkerUrl, ...] = ()
+    decode: WorkerUrls = ()
     """A server with --role decode. Repeatable."""
     min_split_tokens: NonNegativeInt = 128
     """A shorter prompt is computed by the decode worker."""

@@ -5,7 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ByteSize, Field, model_validator
 
-from octavo.config.settings import EngineSettings
+from octavo.config.settings import LISTED, EngineSettings
+
+Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]
 
 
 class HttpSettings(BaseModel):
@@ -17,7 +19,7 @@ class HttpSettings(BaseModel):
     """The port to listen on; 0 picks a free one."""
     api_key: Annotated[str, Field(pattern="^[!-~]+$")] | None = Field(default=None, repr=False)
     """Clients must send this key. Prefer OCTAVO_API_KEY: other users can read a command line."""
-    allowed_origins: tuple[Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")], ...] = ()
+    allowed_origins: Annotated[tuple[Origin, ...], LISTED] = ()
     """An origin whose pages may call the API (CORS), such as https://example.com, or * for all."""
     max_body_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(8 << 20)
     """Most bytes in a request's body."""
@@ -51,4 +53,6 @@ class ServerSettings(HttpSettings, EngineSettings):
     def _check_batch_store(self) -> Self:
         if self.batch_store and (self.data_parallel > 1 or not self.batch_store_size):
             raise ValueError("batch_store needs a data_parallel of 1 and a batch_store_size. Leave it out.")
+        if self.data_parallel > 1 and self.batch_store_size and "batch_store_size" in self.model_fields_set:
+            raise ValueError("batch_store_size needs a data_parallel of 1. Leave it out.")
         return self

@@ -20,9 +20,11 @@ DEFAULT_DISK_CACHE_SIZE = 16 << 30
 Secret = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]
 Seconds = Annotated[float, Field(gt=0, le=3600)]
 Ranks = Annotated[int, Field(ge=1, le=256)]
+LISTED = BeforeValidator(lambda values: values.split(",") if isinstance(values, str) else values)
+"""A variable gives a list as one text, with commas."""
 Hosts = Annotated[
     tuple[Annotated[str, Field(pattern=r"^([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?$")], ...],
-    BeforeValidator(lambda hosts: hosts.split(",") if isinstance(hosts, str) else hosts),
+    LISTED,
 ]
 
 

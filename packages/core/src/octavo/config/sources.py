@@ -58,6 +58,8 @@ def _read_variables(kind: type[BaseModel]) -> dict[str, str]:
         elif name not in ServerSettings.model_fields:
             # Not an error: Kubernetes makes up such variables for a service named octavo.
             log.warning("%s is not a setting, and has no effect.", variable)
+        elif name == "data_parallel":
+            log.warning("%s is only for `octavo serve`, and has no effect here.", variable)
     return values
 
 

@@ -18,7 +18,7 @@ from octavo.models.parallel.decoder import load_shard
 from octavo.models.parallel.shard import Shard
 from octavo.models.quantized.quantizer import Quantizer
 from octavo.models.rope import longest_context
-from octavo.models.spec import DecoderSpec, Shape
+from octavo.models.spec import DecoderSpec
 from octavo.models.weights import Modules
 from octavo_backend import Backend, Group
 from octavo_protocol import ErrorCode, OctavoError
@@ -40,8 +40,10 @@ def load_model(
     dtype = choose_dtype(config, settings.dtype)
     if spec is None:
         model = _fallback(folder, config, settings, backend, dtype)
-        return model, _wanted_context(model.spec, model.spec.max_positions, settings.max_context)
-    context = _wanted_context(spec, longest_context(config, spec.max_positions), settings.max_context)
+        return model, wanted_context(model.spec.max_positions, model.spec.max_positions, settings.max_context)
+    context = wanted_context(
+        spec.max_positions, longest_context(config, spec.max_positions), settings.max_context
+    )
     model = load_native(
         folder, config, spec, settings, backend, getattr(torch, dtype), context, on_layer, part
     )
@@ -126,12 +128,12 @@ def choose_kv_dtype(backend: Backend, dtype: str, setting: str) -> Any:
     return "float8_e4m3fn" if setting == "fp8" else setting
 
 
-def _wanted_context(spec: Shape, longest: int, setting: int | None) -> int:
+def wanted_context(usual: int, longest: int, setting: int | None) -> int:
     if setting and setting > longest:
         raise OctavoError.invalid(
             f"max_context is {setting}, but this model has {longest} positions. Lower it.", "max_context"
         )
-    return setting or spec.max_positions
+    return setting or usual
 
 
 def _check_fit(weight_bytes: int, backend: Backend) -> None:

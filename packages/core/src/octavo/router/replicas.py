@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 async def keep_replica(index: int, model: str, settings: ServerSettings, fleet: Fleet) -> None:
     """Runs until it is cancelled, or raises if the replica cannot load."""
-    orders = pickle.dumps((model, _own_settings(index, settings), settings.data_parallel))
+    orders = pickle.dumps((model, _own_settings(index, settings), index, settings.data_parallel))
     while True:
         with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"

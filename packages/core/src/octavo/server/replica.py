@@ -6,20 +6,22 @@ import socket
 import sys
 import threading
 
+from octavo.engine.devices import choose_backend
+from octavo.engine.parallel.launch import keep_own_devices
 from octavo.server.lifecycle import serve
+from octavo_backend.host import usable_cores
 from octavo_protocol import OctavoError
 
 
 def main() -> None:
-    model, settings, replicas = pickle.load(sys.stdin.buffer)
+    model, settings, index, replicas = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     if settings.threads is None:
-        from octavo_backend.host import usable_cores
-
         settings = settings.model_copy(
             update={"threads": max(usable_cores() // (replicas * settings.ranks), 1)}
         )
     try:
+        keep_own_devices(choose_backend(settings.device), settings, index, replicas)
         sys.exit(serve(model, settings, socket.socket(fileno=int(sys.argv[1]))))
     except OctavoError as error:
         sys.exit(f"error: {error.message}")

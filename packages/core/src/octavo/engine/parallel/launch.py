@@ -55,12 +55,30 @@ def launch_locally(
     return "127.0.0.1", started
 
 
+def keep_own_devices(backend: type[Backend], settings: EngineSettings, replica: int, replicas: int) -> None:
+    """Hides the other replicas' devices from the processes that this one starts."""
+    if not (variable := backend.visible_devices):
+        return
+    devices, each = _devices(backend, variable), settings.ranks if settings.launcher == "local" else 1
+    if len(devices) < replicas * each:
+        raise OctavoError.invalid(
+            f"the replicas need {replicas * each} {backend.name} devices, and there are {len(devices)}. "
+            "Lower --data-parallel.",
+            "data_parallel",
+        )
+    os.environ[variable] = ",".join(devices[replica * each : (replica + 1) * each])
+
+
+def _devices(backend: type[Backend], variable: str) -> list[str]:
+    listed = os.environ.get(variable)
+    return listed.split(",") if listed else [str(index) for index in range(backend.device_count())]
+
+
 def _environment(backend: Backend, at: int, ranks: int) -> dict[str, str]:
     """The engine has the first device, and each other rank sees only its own."""
     if not (variable := backend.visible_devices):
         return dict(os.environ)
-    listed = os.environ.get(variable)
-    devices = listed.split(",") if listed else [str(index) for index in range(backend.device_count())]
+    devices = _devices(type(backend), variable)
     if len(devices) < ranks:
         raise OctavoError.invalid(
             f"there are {ranks} ranks and {len(devices)} {backend.name} devices. "

@@ -10,7 +10,7 @@ import torch
 
 from octavo.config import plugins
 from octavo.config.settings import EngineSettings
-from octavo.engine.loading import choose_dtype, load_native
+from octavo.engine.loading import choose_dtype, load_native, wanted_context
 from octavo.engine.messages import EngineInfo
 from octavo.engine.pooling.attention import BothWays, Causal, in_one_layer
 from octavo.engine.pooling.engine import PoolingEngine
@@ -56,11 +56,7 @@ def build_pooling_engine(
     recipe = read_recipe(folder, config, encoder, settings)
     usual = encoder.longest if encoder else spec.max_positions
     longest = usual if encoder else longest_context(config, usual)
-    context = settings.max_context or min(recipe.longest or usual, usual)
-    if context > longest:
-        raise OctavoError.invalid(
-            f"max_context is {context}, but this model has {longest} positions. Lower it.", "max_context"
-        )
+    context = wanted_context(min(recipe.longest or usual, usual), longest, settings.max_context)
     dtype = choose_dtype(config, settings.dtype)
     check_scheme(settings.quantize, backend, config.model_type, native=True)
     quantization = check_checkpoint(folder, settings) or settings.quantize

@@ -59,10 +59,10 @@ class WeightsDigest:
 
 
 def numerics_id(backend: Backend, dtype: str, settings: EngineSettings) -> str:
+    weights = f", {settings.quantize} weights" if settings.quantize else ""
     if settings.allow_inexact_kv:
         log.warning("With allow_inexact_kv, an answer's bits depend on which engine computed its prompt.")
-        return "any"
-    weights = f", {settings.quantize} weights" if settings.quantize else ""
+        return f"any{weights}"
     kv = f", {settings.kv_cache_dtype} KV" if settings.kv_cache_dtype != "auto" else ""
     sizes = (settings.tensor_parallel, settings.expert_parallel)  # A pipeline changes no bit.
     ranks = ", tensor_parallel {}, expert_parallel {}".format(*sizes) if max(sizes) > 1 else ""

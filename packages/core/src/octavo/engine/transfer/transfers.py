@@ -40,8 +40,7 @@ class Transfers:
             cleanup.callback(self._tiers.close)
         if settings.role == "prefill":
             self._listen(settings, cleanup)
-        elif settings.kv_host or settings.kv_port:
-            log.warning("kv_host and kv_port have no effect: only a prefill worker is connected to.")
+        _warn_of_idle_settings(settings)
         if settings.role == "decode":
             peers = self._prepare_to_pull(settings)
             cleanup.callback(peers.close)
@@ -138,3 +137,13 @@ def _options(settings: EngineSettings) -> octavo_comm.Options:
         tls_key=settings.kv_tls_key,
         tls_ca=settings.kv_tls_ca,
     )
+
+
+def _warn_of_idle_settings(settings: EngineSettings) -> None:
+    idle = ["kv_host", "kv_port"] if settings.role != "prefill" else []
+    if settings.role == "both":
+        idle += ["transport", "kv_tls_cert", "kv_tls_key", "kv_tls_ca", "kv_timeout", "kv_lease"]
+    if given := [
+        name for name in idle if getattr(settings, name) != EngineSettings.model_fields[name].default
+    ]:
+        log.warning("With the role %s, these have no effect: %s.", settings.role, ", ".join(given))
