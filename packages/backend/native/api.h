@@ -166,6 +166,8 @@ EXPORT void octavo_add(Program*, const View* x, const View* gate, const View* to
 
 // As `sum` in group.py. After an abort, in any thread of any rank, nobody waits and the results are wrong.
 EXPORT void octavo_exchange_sum(Program*, const Exchange*, const View* x, int first, const View* out);
+EXPORT void octavo_exchange_count(const Exchange*, int counter);
+EXPORT int octavo_exchange_await(const Exchange*, int counter, int64_t count);  // 0 if it was aborted.
 EXPORT void octavo_exchange_abort(const Exchange*);
 
 EXPORT AttentionPlan* octavo_plan_new(int kv_heads, int head_size, const int32_t* tables, int64_t table_stride);

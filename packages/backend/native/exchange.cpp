@@ -1,4 +1,4 @@
-// The sum of the ranks of one host, through memory that they share.
+// The sum of the ranks of one host, and their counters, through memory that they share.
 //
 // Sums use two sets of slots in turn. A rank writes a set again only after the next sum's barrier, which every
 // rank reaches only once it has read that set.
@@ -16,21 +16,31 @@ float* slot(const Exchange& exchange, uint64_t sum, int rank) {
     return reinterpret_cast<float*>(exchange.memory + (1 + sum % 2 * exchange.size + rank) * exchange.slot_bytes);
 }
 
+void await(const Exchange& exchange, int index, uint64_t count) {
+    auto start = std::chrono::steady_clock::now();
+    while (word(exchange, index).load(std::memory_order_acquire) < count && !word(exchange, exchange.size).load()) {
+        // Ranks may share a core, and one may be far behind.
+        if (std::chrono::steady_clock::now() - start < std::chrono::milliseconds(2)) std::this_thread::yield();
+        else std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+}
+
 void barrier(const Exchange& exchange) {
     uint64_t sum = sums_begun(exchange, exchange.rank) + 1;
     word(exchange, exchange.rank).store(sum, std::memory_order_release);
-    auto start = std::chrono::steady_clock::now();
-    for (int rank = 0; rank < exchange.size; rank++)
-        while (sums_begun(exchange, rank) < sum && !word(exchange, exchange.size).load()) {
-            // Ranks may share a core, and one may be far behind.
-            if (std::chrono::steady_clock::now() - start < std::chrono::milliseconds(2)) std::this_thread::yield();
-            else std::this_thread::sleep_for(std::chrono::microseconds(50));
-        }
+    for (int rank = 0; rank < exchange.size; rank++) await(exchange, rank, sum);
 }
 
 }  // namespace
 
 void octavo_exchange_abort(const Exchange* exchange) { word(*exchange, exchange->size) = 1; }
+
+void octavo_exchange_count(const Exchange* exchange, int counter) { word(*exchange, exchange->size + 1 + counter)++; }
+
+int octavo_exchange_await(const Exchange* exchange, int counter, int64_t count) {
+    await(*exchange, exchange->size + 1 + counter, count);
+    return !word(*exchange, exchange->size).load();
+}
 
 void octavo_exchange_sum(Program* program, const Exchange* given, const View* x, int first, const View* out) {
     Exchange exchange = *given;

@@ -1,6 +1,7 @@
 """Every family, cut among ranks, against transformers. Here ranks are threads, with real groups."""
 
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -136,3 +137,18 @@ def test_stages_are_runs_of_layers_of_like_size(tiny_llama, stages):
     shards = plan_shards(replace(spec, layers=spec.layers[:1] * 32), EngineSettings(pipeline_parallel=stages))
     assert [layer for shard in shards for layer in shard.layers] == list(range(32))
     assert {len(shard.layers) for shard in shards} <= {32 // stages, -(-32 // stages)}
+
+
+def test_a_stage_hands_over_in_order_when_it_runs_ahead():
+    store, sent = distributed.HashStore(), [torch.randn(rows, 5) for rows in (3, 1, 40, 2, 2, 9)]
+
+    def stage(rank):
+        group = CpuBackend(1).group(Meeting(store, rank, 2, "127.0.0.1", 60))
+        got = [torch.zeros_like(x) for x in sent]
+        for x, out in zip(sent, got, strict=True):
+            time.sleep(0.01 * rank)
+            group.receive(out, 0) if rank else group.send(x, 1)
+        return got
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(map(torch.equal, list(pool.map(stage, range(2)))[1], sent))

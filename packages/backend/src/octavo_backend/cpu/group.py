@@ -1,10 +1,15 @@
-"""Sums over ranks inside a captured step: natively on one host, and else between pieces of the replay."""
+"""Sums over ranks inside a captured step: natively on one host, and else between pieces of the replay.
+
+On one host a rank also hands tensors to the next through shared memory. gloo would need a thread for that,
+which waits long for a core that is computing.
+"""
 
 import contextlib
 import mmap
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from octavo_backend.cpu.library import Exchange, view
@@ -20,6 +25,7 @@ class CpuGroup(Group):
         super().__init__("gloo", meeting)
         self._runtime, self._empty = runtime, empty
         self._pages, self._exchange = _share(meeting), None
+        self._sent = self._received = 0
         if self._pages:
             start = np.frombuffer(self._pages, np.uint8).ctypes.data
             self._exchange = Exchange(start, _SLOT_BYTES, self.rank, self.size)
@@ -37,9 +43,43 @@ class CpuGroup(Group):
             )
         return out
 
+    def send(self, x: Tensor, rank: int) -> None:
+        if (cell := self._cell(x, self.rank, rank, self._sent)) is None:
+            return super().send(x, rank)
+        self._sent += 1
+        self._await(self.size + rank, max(self._sent - self.size, 0))
+        cell.copy_(x)
+        return self._count(self.rank)
+
+    def receive(self, out: Tensor, rank: int) -> None:
+        if (cell := self._cell(out, rank, self.rank, self._received)) is None:
+            return super().receive(out, rank)
+        self._received += 1
+        self._await(rank, self._received)
+        out.copy_(cell)
+        return self._count(self.size + self.rank)
+
     def abort(self) -> None:
         if self._exchange:
             self._runtime.native.octavo_exchange_abort(self._exchange)
+
+    def _cell(self, like: Tensor, sender: int, receiver: int, number: int) -> Tensor | None:
+        """A sender's slot has a cell for each step that a pipeline can have in flight."""
+        size = _SLOT_BYTES >> (self.size - 1).bit_length()
+        if not self._pages or receiver != sender + 1 or like.nbytes > size:
+            return None
+        start = (1 + 2 * self.size + sender) * _SLOT_BYTES + number % self.size * size
+        return torch.frombuffer(self._pages, dtype=like.dtype, count=like.numel(), offset=start).view(
+            like.shape
+        )
+
+    def _count(self, counter: int) -> None:
+        """There is one for what each rank has sent, and then one for what each has received."""
+        self._runtime.native.octavo_exchange_count(self._exchange, counter)
+
+    def _await(self, counter: int, count: int) -> None:
+        if not self._runtime.native.octavo_exchange_await(self._exchange, counter, count):
+            raise RuntimeError("another rank was lost")
 
 
 def _share(meeting: Meeting) -> mmap.mmap | None:
@@ -47,7 +87,7 @@ def _share(meeting: Meeting) -> mmap.mmap | None:
     store, memory = meeting.store, None
     if meeting.rank == 0:
         with contextlib.suppress(OSError):
-            memory = SharedMemory((1 + 2 * meeting.size) * _SLOT_BYTES)
+            memory = SharedMemory((1 + 3 * meeting.size) * _SLOT_BYTES)
         store.set("memory", memory.address if memory else "")
     pages = attach(store.get("memory").decode())
     store.set(f"attached {meeting.rank}", "yes" if pages else "")

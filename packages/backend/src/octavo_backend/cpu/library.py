@@ -136,6 +136,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "soft_cap": (None, c_void_p, _VIEW, c_float),
     "add": (None, c_void_p, _VIEW, _VIEW, _VIEW),
     "exchange_sum": (None, c_void_p, ctypes.POINTER(Exchange), _VIEW, c_int32, _VIEW),
+    "exchange_count": (None, ctypes.POINTER(Exchange), c_int32),
+    "exchange_await": (c_int32, ctypes.POINTER(Exchange), c_int32, c_int64),
     "exchange_abort": (None, ctypes.POINTER(Exchange)),
     "plan_new": (c_void_p, c_int32, c_int32, c_void_p, c_int64),
     "plan_free": (None, c_void_p),
