@@ -13,7 +13,8 @@ def before_call(context, case, kwargs):
 """
 
 
-def test_schemathesis_finds_no_server_error(start_tiny, tmp_path):
+def test_schemathesis_finds_no_server_error(start_tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Or made-up names of adapters would be looked for on the hub.
     (tmp_path / "hooks.py").write_text(HOOKS)
     with start_tiny("--max-context", 512) as server:
         command = ["schemathesis", "run", f"{server.ready().url}/openapi.json", "--max-time", "90"]

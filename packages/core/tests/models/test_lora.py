@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 from octavo import LLM, OctavoError, SamplingParams
 from octavo.cli import app
 from octavo_backend.cpu import CpuBackend
+from octavo_protocol import ErrorCode
 
 
 @pytest.fixture(scope="module")
@@ -198,3 +199,10 @@ def test_a_command_uses_its_one_adapter(llama, tmp_path, monkeypatch):
     assert adapted != base
     monkeypatch.setenv("OCTAVO_LORA", f"a={adapters['all']},b={adapters['few']}")
     assert "Give one lora" in str(CliRunner().invoke(app, command).exception)
+
+
+def test_an_adapter_that_cannot_be_downloaded_is_the_requests_fault(llama, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with LLM(llama[0]) as llm, pytest.raises(OctavoError, match="could not be downloaded") as raised:
+        llm.load_lora("a", "not/cached")
+    assert raised.value.code is ErrorCode.INVALID_ARGUMENT

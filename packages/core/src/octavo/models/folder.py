@@ -61,7 +61,10 @@ def find_adapter(name: str) -> Path:
             raise OctavoError.invalid(
                 f"{name} is not a folder. Give an adapter's folder, or its name on the hub."
             )
-        folder = hub.download_adapter(name)
+        try:
+            folder = hub.download_adapter(name)
+        except OctavoError as error:  # A 503 would say that the server is down.
+            raise OctavoError.invalid(error.message) from None
     if not hub.has_adapter(folder):
         raise OctavoError.invalid(
             f"{name} lacks {hub.ADAPTER_CONFIG} or {hub.ADAPTER_WEIGHTS[0]}. "
