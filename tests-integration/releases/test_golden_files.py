@@ -1,11 +1,14 @@
 """Today's code reads what the first version of each format wrote, and writes the same bytes."""
 
+import shutil
+
 import pytest
 import yaml
 from golden_samples import BLOCK, FRAMES, GOLDEN, MESSAGES, as_written_today
 
 from octavo.config.server import ServerSettings
 from octavo.config.sources import load_settings
+from octavo.server.batch.store import Store
 from octavo_comm import wire
 from octavo_kv_cache import DiskTier
 from octavo_protocol import decode
@@ -42,3 +45,11 @@ def test_a_settings_file_is_read():
     settings = load_settings(ServerSettings, {}, GOLDEN / "settings-1.yaml")
     expected = written | {f"{name}_size": size for name, size in sizes.items()}
     assert settings.model_dump(mode="json", exclude_unset=True) == expected
+
+
+def test_a_batch_store_of_version_1_opens(tmp_path):
+    store = Store(shutil.copytree(GOLDEN / "batch-store-1", tmp_path / "store"), 1 << 20)
+    store.open()
+    (file,) = store.all("file")
+    assert (file["filename"], store.file_bytes) == ("in.jsonl", 16)
+    assert store.data(file["id"]).read_text() == '{"prompt": "a"}\n'

@@ -37,6 +37,7 @@ def test_files_as_editors_save_them(tmp_path, encoding):
         (b"threads: 2\nthreads: 3", "twice"),
         (b"threads: many", "threads: .*integer"),
         (b"kv_cache_size: 5 buckets", "kv_cache_size"),
+        (b"lora:\n  a:", "lora"),
         (b"port: 1", "only for `octavo serve`"),
         (b"version: 2", "Upgrade"),
         (b"- a", "name: value"),

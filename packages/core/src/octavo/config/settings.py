@@ -35,7 +35,7 @@ def _as_text(value: object) -> object:
 def _pairs(value: object) -> object:
     """A mapping, a list, or in a variable `NAME=PATH,NAME=PATH`."""
     if isinstance(value, Mapping):
-        return [f"{name}={path}" for name, path in value.items()]
+        return [f"{name}={path or ''}" for name, path in value.items()]
     return value.split(",") if isinstance(value, str) else value
 
 
