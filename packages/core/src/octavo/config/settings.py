@@ -33,10 +33,10 @@ def _as_text(value: object) -> object:
 
 
 def _pairs(value: object) -> object:
-    """A mapping, a list, or in a variable `NAME=PATH,NAME=PATH`."""
+    """A mapping stands for a list of `NAME=PATH`."""
     if isinstance(value, Mapping):
         return [f"{name}={path or ''}" for name, path in value.items()]
-    return value.split(",") if isinstance(value, str) else value
+    return value
 
 
 class EngineSettings(BaseModel):
@@ -56,7 +56,9 @@ class EngineSettings(BaseModel):
     """A Jinja file that replaces the model's chat template."""
     load_format: Literal["auto", "random"] = "auto"
     """auto, or random to make up weights from config.json, for benchmarks."""
-    lora: Annotated[tuple[Annotated[str, Field(pattern="^[^=]+=.+$")], ...], BeforeValidator(_pairs)] = ()
+    lora: Annotated[
+        tuple[Annotated[str, Field(pattern="^[^=]+=.+$")], ...], LISTED, BeforeValidator(_pairs)
+    ] = ()
     """NAME=PATH of a LoRA adapter: a PEFT folder, or a name on the hub. Repeatable."""
     task: Literal["auto", "generate", "embed"] = "auto"
     """auto (what the model's files say), generate, or embed to take vectors from any native model."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import hashlib
 import json
 import logging
 from collections.abc import Callable
@@ -37,7 +38,7 @@ def open_results(source: Path, output: Path, model: str, settings: EngineSetting
         raise OctavoError.invalid("the output is the input. Name another file.")
     chosen = settings.model_dump(mode="json", include=_SETTINGS_OF_ANSWERS, exclude_defaults=True)
     if settings.chat_template:
-        chosen["chat_template"] = settings.chat_template.read_bytes().hex()
+        chosen["chat_template"] = hashlib.sha256(settings.chat_template.read_bytes()).hexdigest()
     name = str(Path(model).resolve()) if Path(model).exists() else model
     return Results(output, source, json.dumps([name, chosen, defaults], sort_keys=True))
 
