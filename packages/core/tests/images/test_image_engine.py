@@ -122,6 +122,15 @@ def test_exact_with_speculation(alone):
         assert [bits(llm.chat(chat, PARAMS)) for chat in CHATS[1:3]] == expected[1:3]
 
 
+async def test_exact_with_quantized_weights_and_cache(alone):
+    folder, unquantized = alone
+    narrow = {"quantize": "int8", "kv_cache_dtype": "int8"}
+    async with AsyncLLM(folder, dtype="bfloat16", threads=1, max_batch_tokens=7, **narrow) as llm:
+        expected = [bits(await llm.chat(chat, PARAMS, cache_salt=str(n))) for n, chat in enumerate(CHATS[:3])]
+        answers = await asyncio.gather(*(llm.chat(chat, PARAMS) for chat in CHATS[:3]))
+    assert [*map(bits, answers)] == expected != unquantized[:3]
+
+
 def test_the_text_before_an_image_is_shared_and_a_cached_image_is_not_encoded(alone):
     folder, expected = alone
     with LLM(folder, dtype="bfloat16", threads=1, image_cache_size=0) as llm:

@@ -62,6 +62,7 @@ LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
         ("phi3", "cpu", {}),  # Fused.
         ("cohere", "cpu", {}),  # Reordered for RoPE.
         ("falcon-40b", "cpu", {}),  # Reordered by group.
+        ("gemma3", "cpu", {"targets": r".*language_model.*_proj"}),  # Named otherwise in its checkpoint.
         ("deepseek-v3", "cpu", {"targets": LATENT}),
     ],
 )

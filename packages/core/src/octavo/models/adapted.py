@@ -18,8 +18,8 @@ Adapter = Mapping[str, LowRank]
 
 
 def prepare_adapter(lora: Lora, model: Decoder) -> Adapter:
-    matrices = []
-    for module, (down, up) in lora.matrices.items():
+    pairs, matrices = lora.by_stored_name(model.spec.names.layer), []
+    for module, (down, up) in pairs.items():
         target = _target(model, module)
         if (shape := (len(up), down.shape[1])) != (wanted := (target.outputs, target.weight.inputs)):
             raise misfit(module, shape, wanted)
@@ -27,7 +27,7 @@ def prepare_adapter(lora: Lora, model: Decoder) -> Adapter:
     weights = model.backend.prepare_adapter(matrices, model.dtype)
     return {
         module: LowRank(down, up, model.targets[module].first)
-        for module, down, up in zip(lora.matrices, weights[::2], weights[1::2], strict=True)
+        for module, down, up in zip(pairs, weights[::2], weights[1::2], strict=True)
     }
 
 

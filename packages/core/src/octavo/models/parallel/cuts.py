@@ -83,7 +83,7 @@ def cut_lora(lora: Lora, shard: Shard) -> Lora:
     """Without other stages' modules. A change is linear, so the sum of the ranks' parts is the whole."""
     layer, cuts, matrices = shard.whole.names.layer, plan_cuts(shard), {}
     others = tuple(f"{layer.format(at)}." for at in range(len(shard.whole.layers)) if at not in shard.layers)
-    for module, (down, up) in lora.matrices.items():
+    for module, (down, up) in lora.by_stored_name(layer).items():
         if cut := cuts.get(module):
             if (shape := (len(up), down.shape[1])) != cut[:2]:
                 raise misfit(module, shape, cut[:2])
