@@ -60,7 +60,8 @@ class _GivenTensors:
         tensor = self._tensors.get(name)
         if tensor is None:
             raise OctavoError.invalid(
-                f"the weight {name} is missing. Give every weight, under its name in the checkpoint."
+                f"the weight {name} is missing. Give every weight, under its name in the checkpoint, "
+                "or the folder that save_pretrained writes."
             )
         if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.shape == shape):
             given = f"{tensor.dtype} {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor)
