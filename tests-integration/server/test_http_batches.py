@@ -1,5 +1,6 @@
 """Files and batches through the SDK, and the same job from the command line."""
 
+import contextlib
 import json
 import os
 import re
@@ -12,6 +13,9 @@ from pathlib import Path
 import openai
 import pytest
 from serving import wait_for, write_tiny_model
+
+from octavo.jobs.lines import parse_line, read_texts
+from octavo.jobs.results import Results
 
 MANUAL = (Path(__file__).parents[2] / "docs/jobs.md").read_text()
 COMPLETIONS = "/v1/completions"
@@ -144,7 +148,8 @@ def test_a_full_disk_loses_no_row(tiny, client, batch_store):
 
 
 def test_batches_go_on_after_a_crash(tiny, client, batch_store, start_tiny, openai_for, tmp_path):
-    batch, late = (start(client, jsonl(bodies).encode()) for bodies in (LONG_JOB, seeded(2, 1)))
+    jobs = (LONG_JOB, seeded(2, 1), seeded(2, 1))
+    batch, late, given_up = (start(client, jsonl(bodies).encode()) for bodies in jobs)
     wait_for(lambda: client.batches.retrieve(batch.id).request_counts.completed)
     tiny.process.send_signal(signal.SIGSTOP)
     try:
@@ -155,6 +160,11 @@ def test_batches_go_on_after_a_crash(tiny, client, batch_store, start_tiny, open
     assert 0 < len(before) < 600
     record = store / f"{late.id}.json"
     record.write_text(record.read_text().replace(str(late.expires_at), "1"))
+    record = store / f"{given_up.id}.json"
+    record.write_text(record.read_text().replace("validating", "cancelling"))
+    source = store / f"{given_up.input_file_id}.data"
+    with contextlib.closing(Results(store / f"{given_up.id}.data", source, given_up.id)) as results:
+        results.add(parse_line(*next(read_texts(source))), None, {"code": "before the kill"})
 
     with start_tiny("--batch-store", store, "--batch-store-size", "2MiB") as server:
         again = openai_for(server.ready())
@@ -166,6 +176,8 @@ def test_batches_go_on_after_a_crash(tiny, client, batch_store, start_tiny, open
         expired = ended(again, late)
         assert expired.status == "expired"
         assert [row["error"]["code"] for row in rows(again, expired.error_file_id)] == ["batch_expired"] * 2
+        [fault] = rows(again, ended(again, given_up).error_file_id)
+        assert fault["error"]["code"] == "before the kill"
         with pytest.raises(openai.APIStatusError, match="holds at most 2097152 bytes"):
             again.files.create(file=b"x" * (2 << 20), purpose="batch")
         overflowing = ended(again, start(again, b"x\n" * 10_000))

@@ -30,8 +30,11 @@ _MISSING = -1
 class Results:
     """Opening keeps the answers that are there. It drops a row that a kill cut short, and those of errors."""
 
-    def __init__(self, path: Path, source: Path, job: str) -> None:
-        """`job` names what decides the answers beside the lines, such as the model."""
+    def __init__(self, path: Path, source: Path, job: str, *, keep_errors: bool = False) -> None:
+        """`job` names what decides the answers beside the lines, such as the model.
+
+        `keep_errors` is for a job that will try no line again.
+        """
         self.source = source
         self.total = self.completed = self.failed = last = 0
         for last, _ in read_texts(source):  # noqa: B007
@@ -42,7 +45,7 @@ class Results:
         self._file = _open_locked(path)
         try:
             if self._file.seek(0, os.SEEK_END):
-                self._recover()
+                self._recover(keep_errors)
         except BaseException:
             self.close()
             raise
@@ -64,8 +67,7 @@ class Results:
         self._offsets[line.number] = self.size
         self._file.write(to_json(row | {"response": response, "error": error}, ensure_ascii=True) + b"\n")
         self._file.flush()
-        self.failed += error is not None
-        self.completed += error is None
+        self._count(error)
 
     def rows(self, *, failed: bool | None = None) -> Iterator[bytes]:
         """In the order of the lines: all, or those of one kind."""
@@ -95,24 +97,29 @@ class Results:
         self._file.close()
         self._file = new
 
-    def _recover(self) -> None:
+    def _count(self, error: Json | None) -> None:
+        self.failed += error is not None
+        self.completed += error is None
+
+    def _recover(self, keep_errors: bool) -> None:
         self._file.seek(0)
         offset = 0
         while data := self._file.readline():
             written = data.rstrip(b"\0")  # A power cut may leave zeros at the end.
             is_cut = not data.endswith(b"\n") and _ROW_START.startswith(written[: len(_ROW_START)])
-            if not is_cut and data.strip() and (row := self._parse(data))["error"] is None:
+            row = self._parse(data) if data.strip() and not is_cut else None
+            if row and (row["error"] is None or keep_errors):
                 if row["line"] >= len(self._offsets) or self.is_done(row["line"]):
                     raise self._other_job()
                 self._offsets[row["line"]] = offset
-                self.completed += 1
+                self._count(row["error"])
             offset += len(data)
         matching = sum(
             from_json(self._row_at(self._offsets[number]))["id"] == self._row_id(number, text)
             for number, text in read_texts(self.source)
             if self.is_done(number)
         )
-        if matching != self.completed:
+        if matching != self.completed + self.failed:
             raise self._other_job()
         self.sort()
 

@@ -26,7 +26,8 @@ MAX_OPEN = 100
 MAX_ENDED = 1000
 
 _LAST = 2**31 - 1
-_OPEN = ("validating", "in_progress", "finalizing", "cancelling")
+_ENDING = ("finalizing", "cancelling")
+_OPEN = ("validating", "in_progress", *_ENDING)
 _POLL_SECONDS = 0.1
 _INTERNAL = {"code": "internal", "message": "the server failed. Its log has the cause."}
 _DISK_FULL = {
@@ -95,10 +96,9 @@ class Batches:
 
     def _work(self, batch: Json) -> None:
         name, store, keeps_rows = batch["id"], self._store, False
+        source, is_ending = store.data(batch["input_file_id"]), batch["status"] in _ENDING
         try:
-            with contextlib.closing(
-                Results(store.data(name), store.data(batch["input_file_id"]), name)
-            ) as rows:
+            with contextlib.closing(Results(store.data(name), source, name, keep_errors=is_ending)) as rows:
                 self._conclude(name, rows, asyncio.run(self._run(batch, rows)))
         except _EngineGone:
             return  # It goes on after a restart.
