@@ -100,6 +100,16 @@ def test_a_function_call_and_its_output(tiny, openai_for):
     assert second.usage.input_tokens > first.usage.input_tokens + len(call.arguments) + 100
 
 
+def test_a_call_that_a_stop_cuts_is_incomplete(tiny, openai_for):
+    options = {"input": "Hi", "tools": TOOLS, "tool_choice": "required", "reasoning": {"effort": "none"}}
+    [call] = (
+        openai_for(tiny)
+        .responses.create(**options, extra_body={"stop": [next(iter(WEATHER["properties"]))]})
+        .output
+    )
+    assert (call.type, call.status) == ("function_call", "incomplete")
+
+
 def test_a_cut_answer_is_incomplete(tiny, openai_for):
     options = {"input": "Hi", "max_output_tokens": 3, "reasoning": {"effort": "none"}}
     *_, last = openai_for(tiny).responses.create(**options, stream=True, extra_body=saying("abcdef"))

@@ -52,7 +52,10 @@ class BlocksReply(Reply):
         else:
             yield from self._add(self._parser.finish())
             if self._blocks:
-                yield from self._closed(self._blocks[-1], cut_off=event.finish_reason != "stop")
+                last = self._blocks[-1]
+                # The request's own stop is a proper end for a text, but may leave half a call.
+                halved = last.kind == "call" and event.stop_reason is not None
+                yield from self._closed(last, cut_off=halved or event.finish_reason != "stop")
             yield from self._ended(event)
 
     def whole(self, events: list[Tagged]) -> Json:
