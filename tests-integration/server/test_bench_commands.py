@@ -177,7 +177,9 @@ def test_latency_and_throughput_need_only_a_config(tmp_path, monkeypatch):
 def test_demo_measures_the_manuals_workload(tmp_path):
     [workload] = re.findall(r"```yaml\n(.*?)```", MANUAL, re.S)
     (file := tmp_path / "workload.yaml").write_text(workload.replace("\n", "\r\n"), "utf-16")
-    found = report("demo", write_tiny_model(tmp_path), *RANDOM, "--workload", file, "--speculate", "ngram")
+    flags = ["--workload", file, "--speculate", "ngram", "--kv-token", "hush"]
+    found = report("demo", write_tiny_model(tmp_path), *RANDOM, *flags)
+    assert found["settings"]["speculate"] == "ngram" and "hush" not in str(found)
     chat, agents = found["parts"]
     assert (chat["kv_used_tokens"], chat["prefix_hit_rate"], agents["prefix_hit_rate"]) == (
         96,

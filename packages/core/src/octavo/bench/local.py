@@ -22,6 +22,7 @@ class LocalEngine:
         self.most_blocks = 0
         """The most that were in use after a step."""
         self._model = model
+        self._settings = settings.model_dump(mode="json", exclude_defaults=True, exclude={"kv_token"})
         self._rng = random.Random()
         self._ids = list(range(frontend.info.vocab_size))
         if frontend.has_tokenizer:
@@ -33,7 +34,7 @@ class LocalEngine:
     def describe(self) -> Json:
         info = self.frontend.info
         facts = {"device": info.device, "kernels": info.kernels, "dtype": info.dtype}
-        return {"version": REPORT_VERSION, "model": self._model, **facts}
+        return {"version": REPORT_VERSION, "model": self._model, "settings": self._settings, **facts}
 
     def asks(self, count: int, input_len: int, output_len: int, prefix_len: int = 0) -> list[Ask]:
         if (length := prefix_len + input_len + output_len) > (context := self.frontend.info.max_context):
