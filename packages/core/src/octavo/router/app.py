@@ -1,7 +1,6 @@
 """The router's routes. What it does not answer itself goes to a worker."""
 
 import asyncio
-import contextlib
 import logging
 import time
 
@@ -22,6 +21,7 @@ from octavo.server.access import check_key, check_origin
 from octavo.server.app import OPEN_PATHS
 from octavo.server.errors import Refusal, error_response
 from octavo.server.exchange import HUNG_UP
+from octavo.server.hang_up import run_until_hang_up
 from octavo.server.respond import json_response
 from octavo_protocol import ErrorCode, OctavoError
 
@@ -94,17 +94,11 @@ class Router:
         if self._open_bytes + len(call.body) > MOST_OPEN_BODIES * self._settings.max_body_size:
             raise OctavoError(ErrorCode.RESOURCE_EXHAUSTED, "too many large requests are open. Retry later.")
         self._open_bytes += len(call.body)
-        work = asyncio.ensure_future(Relay(call, self._fleet, self._metrics, send).run())
-        hang_up = asyncio.ensure_future(receive())  # With the body read, nothing else can come.
         try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if not await run_until_hang_up(Relay(call, self._fleet, self._metrics, send).run(), receive):
+                call.status = HUNG_UP
         finally:
             self._open_bytes -= len(call.body)
-            hang_up.cancel()
-            if work.cancel():
-                call.status = HUNG_UP
-        with contextlib.suppress(asyncio.CancelledError):
-            await work
 
     async def _tell_all(self, call: Call) -> Response:
         """Answers with the worst of the workers' responses."""

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from octavo.server.access import check_key, check_origin
 from octavo.server.errors import Refusal, error_response
 from octavo.server.exchange import Exchange
+from octavo.server.hang_up import run_until_hang_up
 from octavo.server.lanes import LARGE_BODY_BYTES
 from octavo.server.service import Service
 from octavo_protocol import ErrorCode, OctavoError
@@ -48,7 +49,7 @@ class Gate:
             else:
                 await self._read_body(exchange, receive)
                 self._service.check_ready()
-                await self._run_until_hang_up(scope, receive, reporter)
+                await run_until_hang_up(self._app(scope, receive, reporter), receive)
         except _HungUp:
             pass
         except Exception as error:
@@ -93,17 +94,6 @@ class Gate:
             )
         if _large_part(size) and self._large_bytes > LARGE_BODIES_HELD * limit:
             raise OctavoError(ErrorCode.RESOURCE_EXHAUSTED, "too many large requests are open. Retry later.")
-
-    async def _run_until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.ensure_future(self._app(scope, receive, send))
-        hang_up = asyncio.ensure_future(receive())  # With the body read, nothing else can come.
-        try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            hang_up.cancel()
-            work.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await work
 
 
 class _Reporter:
