@@ -157,6 +157,15 @@ def test_tensor_and_expert_ranks_with_a_draft_model_are_exact(mixture):
         assert llm._frontend.stats.preemptions and llm._frontend.stats.speculative_accepted_tokens
 
 
+def test_all_three_kinds_together_have_the_bits_of_one_stage(mixture):
+    sizes = {"tensor_parallel": 2, "expert_parallel": 2, **CRAMPED}
+    with LLM(mixture[0], **sizes) as llm:
+        expected = one_by_one(llm)
+    with LLM(mixture[0], **sizes, pipeline_parallel=2) as llm:
+        assert len(ranks()) == 7
+        assert answers(llm) == expected
+
+
 @pytest.mark.parametrize(
     ("setting", "blow", "said"),
     [
