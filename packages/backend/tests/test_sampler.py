@@ -118,3 +118,4 @@ def test_no_token_comes_from_broken_logits_or_an_empty_mask(cpu, reference, temp
         for bad in (math.nan, math.inf):
             assert sample(backend, torch.tensor([0, bad, 1, 2]), rule).token == -1
         assert sample(backend, torch.zeros(4), rule, mask=np.zeros(1, np.int32)).token == -1
+        assert sample(backend, torch.zeros(64), rule, mask=np.zeros(0, np.int32)).token == -1

@@ -111,7 +111,8 @@ class Sampler:
             logits[list(rule.stop_tokens)] = -math.inf
         logits[rule.drawable :] = -math.inf
         if readout.mask is not None:
-            allowed = np.unpackbits(readout.mask.view(np.uint8), count=len(logits), bitorder="little")
+            words = np.pad(readout.mask, (0, 1))  # Of an empty array, numpy unpacks whatever was in memory.
+            allowed = np.unpackbits(words.view(np.uint8), count=len(logits), bitorder="little")
             logits[torch.from_numpy(allowed == 0)] = -math.inf
         return logits
 
