@@ -30,6 +30,7 @@ from octavo.engine.transfer.identity import WeightsDigest, numerics_id
 from octavo.engine.trial import trial_step
 from octavo.engine.windows import WindowedTables
 from octavo.models.config import read_config
+from octavo.models.folder import find_adapter
 from octavo.models.groups import LayerGroups
 from octavo.models.quantized.formats import check_checkpoint
 from octavo.models.quantized.quantizer import check_scheme
@@ -84,7 +85,7 @@ def build_engine(
     model, proposer = load_proposer(folder, model, info, settings, on_layer)
     kind = partial(ParallelRunner, ranks, place) if ranks and place else Runner
     new_runner = partial(kind, model, groups=groups)
-    with trial_step(backend, info, new_runner):
+    with trial_step(backend, info, new_runner, (find_adapter(source) for _, source in settings.adapters)):
         info = size_cache(
             info, groups, settings.kv_cache_size, RanksMemory(ranks, backend) if ranks else backend
         )

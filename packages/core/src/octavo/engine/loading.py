@@ -17,6 +17,7 @@ from octavo.models.model import Model
 from octavo.models.parallel.decoder import load_shard
 from octavo.models.parallel.shard import Shard
 from octavo.models.quantized.quantizer import Quantizer
+from octavo.models.room import room_for_weights
 from octavo.models.rope import longest_context
 from octavo.models.spec import DecoderSpec
 from octavo.models.weights import Modules
@@ -25,6 +26,9 @@ from octavo_protocol import ErrorCode, OctavoError
 
 Part = tuple[Shard, Group | None]
 """What one of several ranks loads, and the ranks of its stage."""
+
+
+_WAYS_OUT = "Free some memory, use --quantize, a 16-bit --dtype or more ranks, or choose a smaller model."
 
 
 def load_model(
@@ -68,8 +72,10 @@ def load_native(
     quantizer = Quantizer(settings.quantize, spec)
     needed = quantizer.weight_bytes(backend, spec, dtype, tensors.quantized_bytes)
     ranks_share_memory = settings.launcher == "local" and not backend.visible_devices
-    _check_fit(needed if ranks_share_memory else needed // settings.ranks, backend)
-    with _progress_bar() as bar:
+    with (
+        room_for_weights(needed if ranks_share_memory else needed // settings.ranks, backend, _WAYS_OUT),
+        _progress_bar() as bar,
+    ):
         task = bar.add_task("Loading", total=len(part[0].layers if part else spec.layers))
 
         def advance() -> None:
@@ -134,13 +140,3 @@ def wanted_context(usual: int, longest: int, setting: int | None) -> int:
             f"max_context is {setting}, but this model has {longest} positions. Lower it.", "max_context"
         )
     return setting or usual
-
-
-def _check_fit(weight_bytes: int, backend: Backend) -> None:
-    if weight_bytes > (free := backend.free_memory()):
-        raise OctavoError(
-            ErrorCode.RESOURCE_EXHAUSTED,
-            f"the weights need {weight_bytes:,} bytes and {free:,} are free. "
-            "Free some memory, use --quantize, a 16-bit --dtype or more ranks, "
-            "or choose a smaller model.",
-        )

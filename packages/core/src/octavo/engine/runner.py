@@ -1,5 +1,6 @@
 """Runs the scheduler's batches on a backend."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Protocol, cast
@@ -14,6 +15,7 @@ from octavo.engine.images.rows import ImageRows
 from octavo.engine.messages import EngineInfo, Score, Submit
 from octavo.engine.replay import Replayed
 from octavo.engine.variants import Variants
+from octavo.models.adapted import no_room
 from octavo.models.groups import GroupedCache, LayerGroups
 from octavo.models.lora import Lora
 from octavo.models.model import Model
@@ -74,14 +76,13 @@ class Runner:
         self._ids, self._positions = integers(info.max_batch_tokens), integers(info.max_batch_tokens)
         record = partial(_Passes, cache=self.cache, ids=self._ids, positions=self._positions)
         self.variants = Variants(model, info, record)
+        self._warm_modules: set[str] = set()
         self.hidden = torch.empty(0)
         self.logit_rows = min(backend.logit_rows(info.vocab_size), info.max_batch_tokens)
 
     def warm_up(self, only_largest: bool = False) -> None:
         """Runs steps of nothing but padding, for a backend that `warms_up`."""
-        self.cache.plan(Spans(*np.zeros((3, 0), np.int32)))
-        self.hidden = self.variants.plain.body.warm_up(only_largest)
-        self._warm_up_head(only_largest)
+        self.sampler.warm_up(self._capture(self.variants.plain, only_largest))
 
     def forward(self, batch: Batch) -> None:
         self.apply(batch)
@@ -153,14 +154,30 @@ class Runner:
         self._backend.take(self.hidden, chosen, *head.buffers)
         return head(len(places))
 
-    def load_adapter(self, key: int, lora: Lora) -> None:
+    def load_adapter(self, key: int, lora: Lora, only_largest: bool = False) -> None:
+        """Its largest step is tried now. So are the others, if it changes new modules: those may compile."""
         self.variants.load(key, lora)
+        if not self._backend.warms_up:
+            return
+        with contextlib.suppress(torch.OutOfMemoryError):
+            self._capture(self.variants.adapted, only_largest or lora.matrices.keys() <= self._warm_modules)
+            if self._backend.free_memory():
+                self._warm_modules.update(lora.matrices)
+                return
+        self.variants.drop(key)
+        raise no_room("a step with this adapter needs more memory than is free")
 
     def drop_adapter(self, key: int) -> None:
         self.variants.drop(key)
 
-    def _warm_up_head(self, only_largest: bool) -> None:
-        self.sampler.warm_up(self.variants.plain.head(self.hidden, self.logit_rows).warm_up(only_largest))
+    def _capture(self, passes: _Passes, only_largest: bool) -> Tensor:
+        """Returns the most logits that a step can have."""
+        self._capture_body(passes, only_largest)
+        return passes.head(self.hidden, self.logit_rows).warm_up(only_largest)
+
+    def _capture_body(self, passes: _Passes, only_largest: bool) -> None:
+        self.cache.plan(Spans(*np.zeros((3, 0), np.int32)))
+        self.hidden = passes.body.warm_up(only_largest)
 
     def _read_ids(self, rows: NDArray[np.int32], positions: NDArray[np.int32], out: Tensor) -> None:
         self._backend.take(self._flat_history, rows.astype(np.int64) * self._row_length + positions, out)

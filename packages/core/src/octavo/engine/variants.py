@@ -53,6 +53,10 @@ class Variants(Generic[T]):
         if not self._slots or (slots := self._row_slots[rows]).max() < 0:
             return self.plain
         self.model.backend.put(slots, self._step_slots)
+        return self.adapted
+
+    @property
+    def adapted(self) -> T:
         if self._adapted is None:
             self._adapted = self._record(adapt(self._decoder, self._adapters, self._step_slots))
         return self._adapted

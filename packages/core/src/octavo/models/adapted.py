@@ -11,7 +11,7 @@ from octavo.models.decoder import Decoder
 from octavo.models.lora import Lora, misfit
 from octavo.models.weights import Target
 from octavo_backend import Activation, Backend, LowRank, Weight
-from octavo_protocol import OctavoError
+from octavo_protocol import ErrorCode, OctavoError
 
 Adapter = Mapping[str, LowRank]
 """By module."""
@@ -24,11 +24,20 @@ def prepare_adapter(lora: Lora, model: Decoder) -> Adapter:
         if (shape := (len(up), down.shape[1])) != (wanted := (target.outputs, target.weight.inputs)):
             raise misfit(module, shape, wanted)
         matrices += [down, up if target.order is None else up[target.order]]
+    needed = sum(matrix.numel() for matrix in matrices) * model.dtype.itemsize
+    if needed > (free := model.backend.free_memory()):
+        raise no_room(f"the adapter needs {needed:,} bytes and {free:,} are free")
     weights = model.backend.prepare_adapter(matrices, model.dtype)
     return {
         module: LowRank(down, up, model.targets[module].first)
         for module, down, up in zip(pairs, weights[::2], weights[1::2], strict=True)
     }
+
+
+def no_room(problem: str) -> OctavoError:
+    return OctavoError(
+        ErrorCode.RESOURCE_EXHAUSTED, f"{problem}. Unload an adapter, or start with a smaller kv_cache_size."
+    )
 
 
 def _target(model: Decoder, module: str) -> Target:

@@ -14,8 +14,9 @@ from octavo.models.decoder import Decoder
 from octavo.models.loader import load_with_tables, ropes_of
 from octavo.models.quantized.formats import check_checkpoint
 from octavo.models.quantized.quantizer import Quantizer
+from octavo.models.room import room_for_weights
 from octavo.models.weights import Modules
-from octavo_protocol import ErrorCode, OctavoError
+from octavo_protocol import OctavoError
 
 
 def reload_decoder(old: Decoder, source: Path | Mapping[str, Tensor], settings: EngineSettings) -> Decoder:
@@ -37,15 +38,11 @@ def reload_decoder(old: Decoder, source: Path | Mapping[str, Tensor], settings: 
     else:
         tensors = _GivenTensors(source)
     backend, quantizer = old.backend, Quantizer(settings.quantize, old.spec)
-    needed, free = quantizer.weight_bytes(backend, old.spec, old.dtype, stored), backend.free_memory()
-    if needed > free:
-        raise OctavoError(
-            ErrorCode.RESOURCE_EXHAUSTED,
-            f"the new weights need {needed:,} bytes beside the old ones, and {free:,} are free. "
-            "Start with a smaller kv_cache_size.",
-        )
-    modules = Modules(tensors, backend, old.dtype, quantizer=quantizer)
-    new = load_with_tables(old.spec, modules, dict(zip(ropes_of(old.spec), old.ropes, strict=True)))
+    needed = quantizer.weight_bytes(backend, old.spec, old.dtype, stored)
+    cure = "They load beside the old ones. Start with a smaller kv_cache_size."
+    with room_for_weights(needed, backend, cure, "the new"):
+        modules = Modules(tensors, backend, old.dtype, quantizer=quantizer)
+        new = load_with_tables(old.spec, modules, dict(zip(ropes_of(old.spec), old.ropes, strict=True)))
     return replace(new, taps=old.taps)
 
 

@@ -80,7 +80,7 @@ class ParallelRunner(StageRunner):
             self._ranks.beside.send(Order("logits", (places,)))
             return super().logits(places)
 
-    def load_adapter(self, key: int, lora: Lora) -> None:
+    def load_adapter(self, key: int, lora: Lora, only_largest: bool = False) -> None:
         try:
             with self._ranks.all_do("load_adapter", key, lora):
                 super().load_adapter(key, lora)

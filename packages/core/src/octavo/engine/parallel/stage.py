@@ -73,9 +73,12 @@ class StageRunner(Runner):
         if self._along and not self._shard.is_last:
             self._along.send(self.hidden[:tokens], stage + 1)
 
-    def load_adapter(self, key: int, lora: Lora) -> None:
-        super().load_adapter(key, cut_lora(lora, self._shard))
-
-    def _warm_up_head(self, only_largest: bool) -> None:
+    def warm_up(self, only_largest: bool = False) -> None:
         if self._shard.is_last:
-            super()._warm_up_head(only_largest)
+            super().warm_up(only_largest)
+        else:
+            self._capture_body(self.variants.plain, only_largest)
+
+    def load_adapter(self, key: int, lora: Lora, only_largest: bool = False) -> None:
+        """With no warm-up: if one rank refused the adapter, the others would wait for it in a collective."""
+        self.variants.load(key, cut_lora(lora, self._shard))
