@@ -30,9 +30,9 @@ from octavo_backend.routing import Routing
 from octavo_kv_cache.cuda.launch import card, pinned, upload
 from octavo_protocol import ErrorCode, KVLayout, OctavoError
 
-KERNEL_VERSION = 1
+KERNEL_VERSION = 2
 """Raise it with any change to the kernels that changes a bit."""
-_INT4_GROUP = 64  # One scale for each half of a tile.
+_INT4_GROUP = 64  # The two scales of a tile are one load.
 _QUANTIZED_AT_ONCE = 1 << 25
 
 
@@ -49,7 +49,8 @@ class TritonBackend(CudaBackend):
         total = torch.cuda.mem_get_info()[1]
         self.default_batch_tokens, self.default_running = (8192, 2048) if total > 32 << 30 else (2048, 256)
         # For the graphs themselves, blocks on their way in or out, and whatever is not captured.
-        self._spare_bytes = min(total // 16, 3 << 29)
+        self._spare_bytes = min(total // 16, 1 << 30)
+        self._later_bytes = min(total // 32, 1 << 30)  # For adapters that are loaded while serving.
         self._graphs, self._stacks = graphs.Graphs(), weights.Stacks()
 
     @property
@@ -70,7 +71,8 @@ class TritonBackend(CudaBackend):
         return max(free - self._spare_bytes - self._graphs.rehearsal_bytes, 0)
 
     def default_cache_bytes(self, one_context: int) -> int:
-        return self.free_memory()
+        free = self.free_memory()
+        return max(free - self._later_bytes, free // 2)
 
     def measure_limits(self, dtype: torch.dtype) -> Limits:
         found = limits.measure_limits(dtype, self.device, self.free_memory())
@@ -164,7 +166,7 @@ class TritonBackend(CudaBackend):
 
     def linear_by_head(self, x: Tensor, weights: Sequence[Weight]) -> Tensor:
         stack = self._stacked(weights)
-        return matmul.multiply(x, stack, tiles.ruled_tile(stack.kind, stack.outputs * stack.count, len(x)))
+        return matmul.multiply(x, stack, tiles.ruled_tile(stack, len(x), stack.count))
 
     def gated_mlp(self, x: Tensor, first: Weight, second: Weight, kind: Activation) -> Tensor:
         return matmul.linear(matmul.linear(x, _own(first), gate=kind), _own(second))

@@ -38,7 +38,7 @@ def mixture(
     busy, rows = min(held, tokens * top_k), parts_of(tokens * top_k, count)
     results = x
     for weight, gate in ((first, kind), (second, "")):
-        tile = tiles.ruled_tile(weight.kind, weight.outputs * busy, rows)
+        tile = tiles.ruled_tile(weight, rows, busy)
         results = multiply(results, weight, tile, gate=gate, assigned=assigned)
     out = results.new_empty(tokens, size)
     launch(

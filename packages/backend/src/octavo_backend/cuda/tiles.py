@@ -65,13 +65,19 @@ def matmul_tile(weight: CardWeight, rows: int) -> Tile:
     if by_rows := measured().get("matmul", {}).get(matmul_key(weight)):
         sizes = sorted(map(int, by_rows))
         return Tile(*by_rows[str(next((size for size in sizes if size >= rows), sizes[-1]))])
-    return ruled_tile(weight.kind, weight.outputs, rows)
+    return ruled_tile(weight, rows)
 
 
-def ruled_tile(kind: str, outputs: int, rows: int) -> Tile:
-    """The largest that leaves most processors a program. Few rows are bound by reading: many stages."""
+def ruled_tile(weight: CardWeight, rows: int, at_once: int = 1) -> Tile:
+    """The largest that leaves most processors a program. Few rows are bound by reading: many stages.
+
+    `at_once` is how many weights of a stack are used.
+    """
+    kind, outputs = weight.kind, weight.outputs * at_once
     if kind == "float32":  # No tensor cores.
         return Tile(16, 16, 64, 2, 3) if rows <= 64 else Tile(32, 32, 32, 4, 2)
+    if weight.group and weight.dtype == torch.float32:
+        return Tile(16, 16, 128, 2, 3)
     height = max(power_of_2(rows), 16)
     shapes = [(128, 256), (128, 128), (64, 128), (64, min(height, 64))]
     if card().capability < 90 or kind.startswith("grouped"):
@@ -87,16 +93,14 @@ def ruled_tile(kind: str, outputs: int, rows: int) -> Tile:
         128 if kind.startswith("grouped") else (128 if high <= 64 else 64) * (2 if kind == "by_row" else 1)
     )
     tile = Tile(wide, high, depth, 8 if wide == 128 else 4, 8 if high <= 64 else 4)
-    return fitted(kind, tile)._replace(cublas=kind == "plain" and rows >= _CUBLAS_FROM_ROWS)
+    return fitted(weight, tile)._replace(cublas=kind == "plain" and rows >= _CUBLAS_FROM_ROWS)
 
 
-def fitted(kind: str, tile: Tile) -> Tile:
+def fitted(weight: CardWeight, tile: Tile) -> Tile:
     """With no more stages than the card's shared memory holds."""
-    weight_bits, input_bits = {"plain": (16, 16), "by_row": (8, 8), "grouped4": (4, 16), "grouped8": (8, 16)}[
-        kind
-    ]
-    stage = tile.depth * (tile.outputs * weight_bits + tile.rows * input_bits) // 8
-    widened = 2 * tile.depth * tile.outputs if kind.startswith("grouped") else 0
+    input_bits = 8 if weight.kind == "by_row" else 8 * weight.dtype.itemsize
+    stage = int(tile.depth * (tile.outputs * weight.bits_a_weight + tile.rows * input_bits)) // 8
+    widened = 2 * tile.depth * tile.outputs if weight.group else 0
     buffers = (card().shared_bytes - widened - 4096) // stage
     # Before Hopper, one stage is in registers.
     return tile._replace(stages=max(min(tile.stages, buffers + (card().capability < 90)), 1))

@@ -3,7 +3,8 @@
 - Plain: the model's dtype.
 - By row: int8 or fp8 codes, and a float32 scale for each row. The input is encoded alike, token by token.
 - Grouped: any other quantized matrix, padded to 128 columns. The kernel widens it, and the input stays.
-  With 4 bits, byte j of each 64 holds code + 8 of columns j (low) and j + 64 (high).
+  A row has an even number of scales. With 4 bits, they have the model's dtype, and int16 j of each 32 holds
+  code + 8 of columns j (lowest), j + 32, j + 64 and j + 96.
 """
 
 import logging
@@ -50,6 +51,12 @@ class CardWeight(Weight):
             return f"grouped{self.bits}"
         return {1: "by_row", 2: "plain", 4: "float32"}[self.data.itemsize]
 
+    @property
+    def bits_a_weight(self) -> float:
+        """With the scales and offsets of its groups."""
+        shared = sum(8 * part.itemsize for part in (self.scales, self.offsets) if part is not None)
+        return (self.bits or 8 * self.data.itemsize) + (shared / min(self.group, 64) if self.group else 0)
+
     def or_data(self, part: Tensor | None) -> Tensor:
         """A kernel needs an address even for what it does not read."""
         return self.data if part is None else part
@@ -93,13 +100,18 @@ def coded(
         group = padded
     else:
         group = math.gcd(matrix.group, 64) if matrix.group % 64 else matrix.group
-    source = torch.arange(0, padded, group, device=device).clamp(max=inputs - 1) // matrix.group
-    scales = matrix.scales.to(device)[:, source].contiguous()
-    offsets = None if matrix.offsets is None else matrix.offsets.to(device)[:, source].contiguous()
+    firsts = torch.arange(2 * parts_of(padded, 2 * group), device=device) * group
+    source = firsts.clamp(max=inputs - 1) // matrix.group
+
+    def regrouped(values: Tensor) -> Tensor:
+        kept = values.dtype if values.itemsize == 2 else torch.float32
+        return values.to(device, dtype if matrix.bits == 4 else kept)[:, source].contiguous()
+
+    scales, offsets = regrouped(matrix.scales), None if matrix.offsets is None else regrouped(matrix.offsets)
     data = functional.pad(codes.view(torch.int8), (0, padded - inputs))
     if matrix.bits == 4:
-        low, high = (data + 8).view(torch.uint8).view(outputs, -1, 2, 64).unbind(2)
-        data = (low | high << 4).flatten(1)
+        low, high = (data + 8).view(torch.uint8).view(outputs, -1, 2, 2, 32).unbind(3)
+        data = (low | high << 4).transpose(2, 3).flatten(1).view(torch.int16)
     else:
         data = data.view(codes.dtype)
     return replace(weight, data=data, group=group, scales=scales, offsets=offsets)

@@ -6,6 +6,7 @@ No sum is split among programs, so a row's bits depend neither on the other rows
 import triton
 import triton.language as tl
 
+from octavo_backend.cuda.kernels.codes import as_float, by_column, nibbles
 from octavo_backend.cuda.kernels.rowwise import activate
 from octavo_kv_cache.cuda.kernels.common import begin
 
@@ -22,44 +23,31 @@ def _inputs(starts, present, first, inputs, DEPTH: tl.constexpr, EVEN: tl.conste
 
 
 @triton.jit
-def _by_column(values, first, GROUP: tl.constexpr):
-    """The scales or offsets of 64 columns, from column `first`."""
-    spread = tl.load(values + first // GROUP).to(tl.float32)[:, None]
-    for group in tl.static_range(1, 64 // GROUP):
-        later = tl.load(values + first // GROUP + group).to(tl.float32)[:, None]
-        spread = tl.where(tl.arange(0, 64)[None, :] >= group * GROUP, later, spread)
-    return spread
-
-
-@triton.jit
-def _as_float(unsigned, ZERO: tl.constexpr):
-    """Less ZERO. Setting the low bits of 2**23 is several times quicker than a conversion."""
-    return (unsigned | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
-
-
-@triton.jit
 def _grouped_product(
     weights, scales, offsets, x, present, inputs, BITS: tl.constexpr, GROUP: tl.constexpr,
     OFFSET: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, EVEN: tl.constexpr,
 ):  # fmt: skip
     """Codes are widened on their way to the tensor cores, 128 columns at a time."""
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
-    starts = weights[:, None] + tl.arange(0, 64)[None, :]
-    for step in range(tl.cdiv(inputs, 128)):
+    starts = weights[:, None] + tl.arange(0, 32)[None, :]
+    # Never none: with a way around the loop, ptxas makes Hopper's tensor cores wait in it.
+    for step in range(tl.maximum(tl.cdiv(inputs, 128), 1)):
         if BITS == 4:
-            pairs = tl.load(starts + step * 64).to(tl.int32)
-        for half in tl.static_range(2):
-            first = step * 128 + half * 64
+            words = tl.load(starts + step * 32)
+        for quarter in tl.static_range(4):
+            first = step * 128 + quarter * 32
             if BITS == 4:
-                codes = _as_float((pairs >> (4 * half)) & 15, 8)
+                codes = nibbles(words, quarter, x.dtype.element_ty)
             elif weights.dtype.element_ty == tl.int8:
-                codes = _as_float(tl.load(starts + first).to(tl.int32) + 128, 128)
+                codes = as_float(tl.load(starts + first).to(tl.int32) + 128, 128)
             else:
                 codes = tl.load(starts + first).to(tl.float32)
-            piece = _inputs(x, present, first, inputs, 64, EVEN)
-            widened = codes * _by_column(scales, first, GROUP)
+            piece = _inputs(x, present, first, inputs, 32, EVEN)
+            scale = by_column(scales, step, quarter * 32, GROUP).to(codes.dtype)
             if OFFSET:
-                widened += _by_column(offsets, first, GROUP)
+                widened = tl.fma(codes, scale, by_column(offsets, step, quarter * 32, GROUP).to(codes.dtype))
+            else:
+                widened = codes * scale
             total = tl.dot(widened.to(piece.dtype), piece, total, input_precision="ieee")
     return total
 

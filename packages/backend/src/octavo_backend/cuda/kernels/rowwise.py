@@ -139,8 +139,8 @@ def embed(
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     wanted = column < size
     if BITS == 4:
-        pairs = tl.load(data + row * data_step + column // 128 * 64 + column % 64, wanted, 0).to(tl.int32)
-        x = (((pairs >> (column // 64 % 2 * 4)) & 15) - 8).to(tl.float32)
+        words = tl.load(data + row * data_step + column // 128 * 32 + column % 32, wanted, 0).to(tl.int32)
+        x = (((words >> (column // 32 % 4 * 4)) & 15) - 8).to(tl.float32)
     else:
         x = tl.load(data + row * data_step + column, wanted, 0.0).to(tl.float32)
     if BITS > 0:
