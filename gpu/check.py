@@ -4,6 +4,7 @@
     python gpu/check.py --only tests     # or some measurements: --only "speeds 8B" attention
     python gpu/check.py --fetch 3.12     # beforehand, if the GPU's machine has no network and lacks pydantic
     python gpu/check.py --rehearse       # with no GPU: a toy model on the simulator
+    python gpu/check.py --hollow         # with no GPU: the real shapes on a card that takes no time
 
 It goes on after a failure. Logs and figures are written as they come, to $OUT or else build/gpu.
 """
@@ -46,6 +47,12 @@ TARGETS = {  # On an H100.
     "8B fp8: 128/128": "25,481",
     "8B fp8: 1000/1000": "15,220",
     "8B int4: one user, 128/256": "330",
+}
+
+FOOTNOTES = {
+    "card": "",
+    "toy": "\nA rehearsal: these figures mean nothing.",
+    "hollow": "\nNo kernel ran: these are the speeds at which this host could feed a card.",
 }
 
 
@@ -126,27 +133,31 @@ def main():
     parser.add_argument("-k", default="", metavar="EXPRESSION", help="pytest's: only these tests")
     parser.add_argument("--seconds", type=float, default=450, help="for the whole run")
     parser.add_argument("--fetch", metavar="PYTHON", help="download wheels for that version into .whl/")
-    parser.add_argument("--rehearse", action="store_true")
+    simulated = parser.add_mutually_exclusive_group()
+    simulated.add_argument("--rehearse", dest="mode", action="store_const", const="toy", default="card")
+    simulated.add_argument("--hollow", dest="mode", action="store_const", const="hollow")
     options = parser.parse_args()
     if options.fetch:
         return checkout.fetch_wheels(options.fetch)
     out = Path(os.environ.get("OUT", HERE.parent / "build/gpu")).resolve()
     out.mkdir(parents=True, exist_ok=True)
     (figures := out / "figures.jsonl").write_text("")
-    session, patience = Session(out, options.seconds), 20 if options.rehearse else 1
-    checkout.enter(options.rehearse)
+    is_toy = options.mode == "toy"
+    session, patience = Session(out, options.seconds), 20 if is_toy else 1
+    checkout.enter({"toy": "install", "hollow": "install_hollow"}.get(options.mode))
+    if options.mode == "hollow":
+        options.only = [job for job in options.only if job.startswith(("speeds", "start"))]
     probe = "import octavo.api.frontend, octavo_backend.cuda as c; exit(c.CudaBackend.why_unavailable())"
-    if not options.rehearse and subprocess.run([sys.executable, "-c", probe], check=False).returncode:
+    if options.mode == "card" and subprocess.run([sys.executable, "-c", probe], check=False).returncode:
         return "The cuda backend cannot run here. See --help for missing modules, and for no GPU."
 
     def measure(job):
-        return [HERE / "measure.py", job, figures, *["toy"] * options.rehearse]
+        return [HERE / "measure.py", job, figures, options.mode]
 
     # Compiling takes most of the tests' time, so they share the cores, and the models compile beside them.
     variants = [job.removeprefix("speeds ") for job in options.only if job.startswith("speeds ")]
-    first = {
-        f"compile {name}": measure(f"compile {name}") for name in variants[: 1 if options.rehearse else None]
-    }
+    most = {"toy": 1, "hollow": 0}.get(options.mode)
+    first = {f"compile {name}": measure(f"compile {name}") for name in variants[:most]}
     shards = min(max(len(os.sched_getaffinity(0)) - len(first), 1), 16) * ("tests" in options.only)
     pytest = [
         "-m",
@@ -168,7 +179,7 @@ def main():
     for job, seconds in MEASUREMENTS.items():
         if job in options.only:
             session.run({job: measure(job)}, seconds * patience)
-    text = session.summary(figures) + "\nA rehearsal: these figures mean nothing." * options.rehearse
+    text = session.summary(figures) + FOOTNOTES[options.mode]
     (out / "summary.txt").write_text(text + "\n")
     print(f"\n{text}\nLogs are in {out}.")
     return set(session.outcomes.values()) != {"ok"}

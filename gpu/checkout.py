@@ -18,7 +18,7 @@ _SIMULATE_IN_THE_ENGINES_PROCESS = """
 import sys
 if "octavo.engine.child" in sys.orig_argv:
     import simulator
-    simulator.install()
+    simulator.{}()
 """
 
 _site = tempfile.TemporaryDirectory(prefix="octavo-gpu-")
@@ -31,8 +31,8 @@ def fetch_wheels(python: str) -> None:
     subprocess.run([sys.executable, "-m", "pip", *command, *SELDOM_THERE], check=True)
 
 
-def enter(simulated: bool) -> None:
-    """For this process and those that it starts."""
+def enter(simulator: str | None = None) -> None:
+    """For this process and those that it starts. An engine's process calls that function of the simulator."""
     site, paths = Path(_site.name), [_site.name, str(ROOT / "gpu")]
     for file in ROOT.glob("packages/*/pyproject.toml"):
         project = tomllib.loads(file.read_text())["project"]
@@ -51,8 +51,8 @@ def enter(simulated: bool) -> None:
         for wheel in WHEELS.glob("*.whl"):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(site)
-    if simulated:
-        (site / "sitecustomize.py").write_text(_SIMULATE_IN_THE_ENGINES_PROCESS)
+    if simulator:
+        (site / "sitecustomize.py").write_text(_SIMULATE_IN_THE_ENGINES_PROCESS.format(simulator))
     sys.path[:0] = paths
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
     os.environ["HF_HUB_OFFLINE"] = "1"

@@ -5,7 +5,8 @@
     python gpu/compile.py -k attention --cards 90
 
 A kernel fails if it needs more shared memory than the card has, spills registers in its inner loop, misses
-the tensor cores, or lays out attention's rows in a way that would not be exact.
+the tensor cores, widens 4-bit codes outside registers, or lays out attention's rows in a way that would
+not be exact.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from types import SimpleNamespace
 import simulator
 import torch
 import triton
-from simulator.torch_cuda import state
+from simulator.state import state
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
@@ -40,17 +41,19 @@ def empty(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype)  # Never touched, so it takes no memory.
 
 
-def weight(outputs, inputs, codes=BF16, bits=0, group=0, offsets=False, count=1):
-    data = empty(count * outputs, inputs // (2 if bits == 4 else 1), dtype=codes)
-    scales = empty(count * outputs, inputs // (group or inputs), dtype=torch.half if group else torch.float32)
+def weight(outputs, inputs, codes=BF16, bits=0, group=0, offsets=False, count=1, dtype=BF16, scales=None):
+    data = empty(count * outputs, inputs // (4 if bits == 4 else 1), dtype=codes)
+    scales = empty(
+        count * outputs, inputs // (group or inputs), dtype=scales or (dtype if group else torch.float32)
+    )
     parts = (scales if bits else None, scales if offsets else None)
-    return CardWeight(data, None, outputs, inputs, BF16, bits, group, *parts, count=count)
+    return CardWeight(data, None, outputs, inputs, dtype, bits, group, *parts, count=count)
 
 
 def linear(ops, rows, outputs, inputs=4096, gate="", **layout):
     matrix = weight(outputs, inputs, **layout)
     tile = tiles.matmul_tile(matrix, rows)
-    matmul.multiply(empty(rows, inputs), matrix, tile, gate=gate)
+    matmul.multiply(empty(rows, inputs, dtype=matrix.dtype), matrix, tile, gate=gate)
 
 
 def attention(ops, tokens=4096, heads=(32, 8, 128), dtype=BF16, block=64, **options):
@@ -75,7 +78,7 @@ def rows(ops):
 def other_rows(ops):
     x, wide, ids = empty(8, 4096), empty(4096, dtype=torch.float32), empty(8, dtype=torch.int32)
     ops.norm(x, Norm(wide, 1e-5, wide, centered=True))
-    ops.embed(ids, replace(weight(128, 4096, torch.uint8, 4, 32, True), order=ids[None]))
+    ops.embed(ids, replace(weight(128, 4096, torch.int16, 4, 32, True), order=ids[None]))
     ops.embed(ids, weight(128, 4096, torch.int8, 8))
     ops.add(x, x, x[:, :1])
     rowwise.each("reorder", x, x, empty(8, 4096, dtype=torch.int32))
@@ -99,7 +102,7 @@ def sampling(ops):
     sampler.warm_up(empty(4, 128256, dtype=torch.float32))
 
 
-INT8, INT4 = {"codes": torch.int8, "bits": 8}, {"codes": torch.uint8, "bits": 4, "group": 64}
+INT8, INT4 = {"codes": torch.int8, "bits": 8}, {"codes": torch.int16, "bits": 4, "group": 64}
 ONCE = {
     "attention": attention,
     "matmul, 1 row, gated": partial(linear, rows=1, outputs=28672, gate="silu"),
@@ -129,6 +132,14 @@ MORE = {
         linear, rows=1, outputs=4096, **INT4 | {"group": 32}, offsets=True
     ),
     "matmul, int8 by 32": partial(linear, rows=1, outputs=4096, **INT8, group=32),
+    "matmul, int8 by 32 with offsets, many rows": partial(
+        linear, rows=512, outputs=4096, **INT8, group=32, offsets=True, scales=torch.float32
+    ),
+    "matmul, int4 by 128, float16": partial(
+        linear, rows=1, outputs=4096, **INT4 | {"group": 128}, dtype=torch.half
+    ),
+    "matmul, int4, float32": partial(linear, rows=128, outputs=4096, **INT4, dtype=torch.float32),
+    "matmul, int8 by 16": partial(linear, rows=1, outputs=4096, **INT8, group=16, scales=torch.float32),
     "matmul, fp8 by 128": partial(linear, rows=1, outputs=4096, codes=FP8, bits=8, group=128),
     **{
         f"matmul, {name}, {count} x {outputs}": partial(
@@ -169,6 +180,8 @@ def inspect(kernel, two_tiles):
     loop = inner_loop(kernel) if multiplies else []
     warps = set(re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", layouts))
 
+    nibbles = "lop3.b32" in layouts
+
     def count(pattern):
         return sum(bool(re.search(pattern, text)) for text in loop)
 
@@ -178,6 +191,7 @@ def inspect(kernel, two_tiles):
         "spills": count("LDL|STL") > len(loop) // 50 if loop else spilled > 64,
         "no tensor cores": multiplies and not loop,
         WAITS: 2 < count("GMMA") <= count("WARPGROUP.DEPBAR"),
+        "widens through shared memory": nibbles and count(r"\bSTS"),
         "warps share a row": kernel.name == "attend" and two_tiles and warps - {"1"},
     }
     line = f"{kernel.name:7} {registers:3} registers {spilled:4} bytes spilled {shared:6} shared"
@@ -206,7 +220,7 @@ def check(capability, cases):
             print(f"sm_{capability} {name}: FAILED\n{traceback.format_exc(-2)}", flush=True)
         for kernel in dict.fromkeys(loaded):
             line, faults = inspect(kernel, sum(each.name == "attend" for each in set(loaded)) > 1)
-            failures += len(set(faults) - {WAITS} if " by 32" in name else faults)  # Known: see docs/cuda.md.
+            failures += len(faults)
             print(f"sm_{capability} {name:32} {line} {', '.join(faults).upper()}", flush=True)
     return failures
 

@@ -1,4 +1,4 @@
-"""One of check.py's measurements: `measure.py JOB FILE [toy]`. Each figure is added to FILE as it comes."""
+"""One of check.py's measurements: `measure.py JOB FILE MODE`. Each figure is added to FILE as it comes."""
 
 import contextlib
 import json
@@ -10,7 +10,8 @@ from pathlib import Path
 import shapes
 
 STARTED = time.perf_counter()
-JOB, FILE, TOY = sys.argv[1], Path(sys.argv[2]), sys.argv[3:] == ["toy"]
+JOB, FILE, MODE = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
+TOY = MODE == "toy"
 VARIANTS = {
     "8B": (shapes.LLAMA_8B, {}),
     "8B fp8": (shapes.LLAMA_8B, {"quantize": "fp8", "kv_cache_dtype": "fp8"}),
@@ -59,7 +60,7 @@ def speeds(variant):
 
     def note(name, result):
         figure = result["figures"]["output_tps"]
-        report(f"{variant}: {name}", figure["value"], figure["share"], report=result)
+        report(f"{variant}: {name}", figure["value"], MODE == "card" and figure["share"], report=result)
         return figure["value"]
 
     def saturated(prompt, answer, **sampling):
@@ -125,10 +126,10 @@ def baseline():
 
 if __name__ == "__main__":
     what, _, variant = JOB.partition(" ")
-    if TOY and what in ("speeds", "attention"):
+    if MODE != "card" and what in ("speeds", "attention"):
         import simulator
 
-        simulator.install()
+        simulator.install() if TOY else simulator.install_hollow()
     if what == "compile":
         start(variant, kv_cache_size="256MiB")
     else:

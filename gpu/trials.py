@@ -24,7 +24,7 @@ PAST_THE_CACHE = 200 << 20
 
 def matmul_candidates(weight, rows):
     """The rule's own comes first."""
-    found = [tiles.ruled_tile(weight.kind, weight.outputs, rows)._replace(cublas=False)]
+    found = [tiles.ruled_tile(weight, rows)._replace(cublas=False)]
     if rows <= 64:
         sizes = [(16, 512, 2), (32, 256, 2), (32, 256, 4), (64, 128, 4), (64, 256, 4), (128, 128, 4)]
         tried = [
@@ -43,7 +43,7 @@ def matmul_candidates(weight, rows):
         tried = [Tile(*size, stages) for size in sizes for stages in (3, 6) if size[1] <= rows]
     for tile in tried:
         depth = 128 if weight.group else tile.depth * (2 if weight.bits else 1)
-        found.append(tiles.fitted(weight.kind, tile._replace(depth=depth)))
+        found.append(tiles.fitted(weight, tile._replace(depth=depth)))
     return list(dict.fromkeys(found))
 
 

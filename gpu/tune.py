@@ -32,7 +32,7 @@ def main():
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--compile", nargs=2, type=int, help=argparse.SUPPRESS)  # A helper's share: I of N.
     options, began = parser.parse_args(), time.monotonic()
-    checkout.enter(options.rehearse)
+    checkout.enter("install" if options.rehearse else None)
     if options.rehearse:
         import simulator
 

@@ -8,6 +8,7 @@ import os
 import sys
 
 from simulator import driver, torch_cuda
+from simulator.state import state
 
 
 def install(interpret: bool = True) -> None:
@@ -20,3 +21,9 @@ def install(interpret: bool = True) -> None:
         interpreter.install()
     torch_cuda.install()
     driver.install()
+
+
+def install_hollow() -> None:
+    """An H100 that computes nothing, in no time. It shows the host's work, and what fits in memory."""
+    state.card, state.total_bytes, state.hollow = 90, 79 << 30, True
+    install()

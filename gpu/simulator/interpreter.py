@@ -3,7 +3,8 @@
 - bfloat16 and fp8 round to nearest even. The interpreter truncates the one, and multiplies it as integers.
 - A matrix product adds 16 columns at a time to a float32 sum, in order, as tensor cores are taken to.
   numpy's order would change with the tile's size.
-- Every access must lie inside a tensor that the kernel was given.
+- The little PTX in the kernels is carried out from its text.
+- Every access must lie inside a tensor that the kernel was given, and that must be on the card.
 - `variants` collects what a card would have had to compile.
 """
 
@@ -18,7 +19,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime import interpreter, jit
 
-from simulator.torch_cuda import state
+from simulator import device
+from simulator.state import state
 
 variants = set()
 
@@ -49,6 +51,36 @@ def _dot(self, a, b, total, *_):
     for first in range(0, len(right), 16):
         data = (data + left[:, first : first + 16] @ right[first : first + 16]).astype(data.dtype)
     return interpreter.TensorHandle(data, total.dtype.scalar)
+
+
+def _rounded_once(plain, exact):
+    """For 16-bit floats."""
+
+    def operation(self, *operands):
+        kind = operands[0].dtype.scalar
+        if kind.name not in ("bf16", "fp16"):
+            return plain(self, *operands)
+        result = exact(*(_widened(x).astype(np.float64) for x in operands))
+        return _cast(self, interpreter.TensorHandle(result.astype(np.float32), tl.float32), kind)
+
+    return operation
+
+
+def _assembly(text, constraints, operands, dtype, is_pure, pack):
+    """PTX's shr and lop3, on one register that holds two 16-bit values."""
+    (words,), registers = operands, {}
+    assert (constraints, pack, words.dtype, dtype) == ("=r,r", 2, tl.int16, tl.int16)
+    registers["$1"] = np.ascontiguousarray(words.handle.data).view(np.uint32)
+    for line in getattr(text, "value", text).split(";")[:-1]:
+        name, target, *sources = line.replace(",", " ").split()
+        values = [registers[x] if x in registers else np.uint32(int(x, 0)) for x in sources]
+        registers[target] = {"shr.b32": np.right_shift, "lop3.b32": _by_truth_table}[name](*values)
+    return tl.tensor(interpreter.TensorHandle(registers["$0"].view(np.int16), dtype), words.type)
+
+
+def _by_truth_table(a, b, c, table):
+    rows = [(a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in range(8)]
+    return np.bitwise_or.reduce([bits for row, bits in enumerate(rows) if table >> row & 1])
 
 
 def _keeping_booleans(binary_op):
@@ -85,6 +117,8 @@ def install():
     builder, run = interpreter.InterpreterBuilder, interpreter.InterpretedFunction.run
     builder.cast_impl = builder.create_fp_to_fp = _cast
     builder.create_dot = _dot
+    for name, exact in {"fsub": np.subtract, "fmul": np.multiply, "fma": lambda a, b, c: a * b + c}.items():
+        setattr(builder, f"create_{name}", _rounded_once(getattr(builder, f"create_{name}"), exact))
     builder.binary_op = _keeping_booleans(builder.binary_op)
     native = interpreter._interpreter
     names = {name: getattr(native, name) for name in dir(native)}
@@ -100,15 +134,20 @@ def install():
     # Once, and not at every call of a function, which is most of the interpreter's time.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     tl.tensor.__index__ = lambda scalar: scalar.handle.data.item()  # Triton 3.6's own fails with numpy 2.4.
+    tl.inline_asm_elementwise = _assembly
     interpreter._patch_lang = lambda function: SimpleNamespace(restore=lambda: None)
 
     def launch(kernel, *arguments, grid, warmup, **options):
         variant = (kernel.fn.__qualname__, *map(str, _binder(kernel)(*arguments, **options)[1:]))
         assert variant in variants or state.capturing is None, f"{variant} would compile during a capture"
         assert min(grid) > 0 and max(grid[1:], default=0) < 1 << 16, f"a card has no grid of {grid}"
+        for name, x in zip(kernel.arg_names, arguments, strict=False):
+            assert device.is_on_card(x) or not torch.is_tensor(x), (
+                f"{variant[0]} cannot reach the host's {name}"
+            )
         variants.add(variant)
 
-        def work():
+        def work(*arguments):
             with _one_at_a_time, np.errstate(all="ignore"):
                 storages = [x.untyped_storage() for x in arguments if isinstance(x, torch.Tensor)]
                 _allowed[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in storages]
@@ -116,10 +155,8 @@ def install():
                     _allowed.clear()
                 run(kernel, *arguments, grid=grid, warmup=False, **options | {"OVERLAP": False})
 
-        if state.capturing:
-            state.capturing.work.append(work)
-        elif not warmup:
-            work()
+        if not warmup:
+            device.enqueue(work, *arguments)
 
     interpreter.InterpretedFunction.run = launch
     # Then torch fills new memory with NaN, or with the highest integer.

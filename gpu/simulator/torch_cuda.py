@@ -1,21 +1,13 @@
-"""torch.cuda, on the host's memory."""
+"""torch.cuda, for the simulated device."""
 
 import contextlib
 import sys
 from types import SimpleNamespace
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-CARDS = {
-    # Processors, and bytes of shared memory for one program, from NVIDIA's tuning guides.
-    80: (108, 163 << 10),
-    86: (82, 99 << 10),
-    89: (128, 99 << 10),
-    90: (132, 227 << 10),
-    "toy": (2, 227 << 10),  # The interpreter pays for each program, even an idle one.
-}
-state = SimpleNamespace(card="toy", free=96 << 20, capturing=None)
+from simulator import device, memory
+from simulator.state import CARDS, state
 
 
 def properties(device=None):
@@ -30,20 +22,25 @@ def properties(device=None):
     )
 
 
-def _wait(*_):
-    assert state.capturing is None, "a capture cannot wait for the card"
-
-
 class Stream:
     cuda_stream = 0x1234_5678_9ABC  # Too wide for an int, like a real one.
-    synchronize = wait_stream = _wait
+
+    def synchronize(self):
+        state.wait()
+
+    def wait_stream(self, other):
+        state.wait([])
 
 
 class Event:
     def __init__(self, enable_timing=False):
-        pass
+        self._before = []
 
-    record = synchronize = _wait
+    def record(self):
+        self._before = list(state.arriving)
+
+    def synchronize(self):
+        state.wait(self._before)
 
     def elapsed_time(self, end):
         return 1.0
@@ -53,38 +50,30 @@ class Graph:
     """Keeps its launches' arguments as they were, and runs none of them until it is replayed."""
 
     def __init__(self):
-        self.work = []
+        self.work, self.needs, self._pool = [], [], None
 
     def pool(self):
-        return (0, 1)
+        return self._pool
 
     def replay(self):
+        if not state.hollow:  # There the host's time is measured.
+            assert all(need() is not None for need in self.needs), "a graph uses memory that has been freed"
         for item in self.work:
             item()
 
 
-class _Capturing(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls):
-        return False  # To skip it, torch would import it, which takes seconds.
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if op is torch.ops.aten.mm.out:
-            state.capturing.work.append(lambda: op(*args, **kwargs))
-            return kwargs["out"]
-        assert op.is_view or "empty" in op.__name__, f"a captured step called {op}"
-        return op(*args, **kwargs)
-
-
 @contextlib.contextmanager
 def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
-    state.capturing = cuda_graph
+    state.wait()
+    cuda_graph._pool, state.thread.graph = pool or memory.Pool(), cuda_graph
     try:
-        with _Capturing():
-            yield
+        yield
     finally:
-        state.capturing = None
+        state.thread.graph = None
+
+
+def _reset_peak():
+    memory.usage.peak = memory.usage.reserved
 
 
 def install():
@@ -95,15 +84,17 @@ def install():
         "get_device_properties": properties,
         "get_device_capability": lambda: (properties().major, properties().minor),
         "get_device_name": lambda: properties().name,
-        "mem_get_info": lambda: (state.free, state.free),
+        "mem_get_info": lambda: (state.total_bytes - memory.usage.reserved, state.total_bytes),
+        "memory_reserved": lambda: memory.usage.reserved,
+        "max_memory_reserved": lambda: memory.usage.peak,
+        "reset_peak_memory_stats": _reset_peak,
         "current_stream": lambda device=None: Stream(),
         "stream": lambda stream: contextlib.nullcontext(),
         "Stream": Stream,
         "Event": Event,
         "CUDAGraph": Graph,
         "graph": graph,
-        **dict.fromkeys(["synchronize", "empty_cache", "reset_peak_memory_stats"], _wait),
-        **dict.fromkeys(["memory_reserved", "max_memory_reserved"], lambda: 0),
+        **dict.fromkeys(["synchronize", "empty_cache"], state.wait),
     }
     # Only Octavo's modules get this torch: transformers, beside them, is to see that there is no GPU.
     cuda = SimpleNamespace(
@@ -116,16 +107,21 @@ def install():
 
         @staticmethod
         def empty(*size, pin_memory=False, **options):
-            return torch.empty(*size, **options)
+            x = torch.empty(*size, **options)
+            if pin_memory:
+                x.untyped_storage().pinned = True
+            return x
 
     ours = Torch()
+    ours.Generator = lambda device: torch.Generator()
     ours.cuda, ours.version = cuda, SimpleNamespace(cuda="*")
 
+    from octavo.models import checkpoint
     from octavo_backend.cuda import backend, limits
 
-    backend.TritonBackend.device, limits._SIDE = torch.device("cpu"), 64
+    backend.TritonBackend.device, limits._SIDE = device.install(), 64
     for name, module in list(sys.modules.items()):
         if name.startswith(("octavo_backend.cuda", "octavo_kv_cache.cuda")) and "torch" in vars(module):
             module.torch = ours
-    state.torch = ours
+    state.torch = checkpoint.torch = ours
     torch.distributed.is_backend_available = lambda name: name in ("gloo", "nccl")

@@ -3,6 +3,7 @@
 The simulator is slow, so there the tests marked `long` run only with --long.
 """
 
+import runpy
 import sys
 from pathlib import Path
 
@@ -10,9 +11,11 @@ import pytest
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-sys.path.insert(
-    0, str(Path(__file__).parents[2] / "packages/core/tests/models")
-)  # For its table of families.
+CORE_TESTS = Path(__file__).parents[2] / "packages/core/tests"
+sys.path += [
+    str(CORE_TESTS / name) for name in ("models", "images", "speculation", "transfer")
+]  # For their models.
+make_checkpoint = runpy.run_path(CORE_TESTS / "conftest.py")["make_checkpoint"]
 SIMULATED = not torch.cuda.is_available()
 
 if SIMULATED:
@@ -58,10 +61,18 @@ def cuda():
     return CudaBackend(1)
 
 
+@pytest.fixture(scope="session")
+def toy(make_checkpoint):
+    from engine_tools import TOY
+
+    return make_checkpoint(**TOY)
+
+
 @pytest.fixture
 def compiled():
     """Returns how many variants of kernels there have been so far."""
     if SIMULATED:
+        simulator.interpreter.variants.clear()
         yield lambda: len(simulator.interpreter.variants)
         return
     from triton import knobs

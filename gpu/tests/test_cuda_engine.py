@@ -2,21 +2,16 @@
 
 import copy
 import random
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
+from engine_tools import TOY, bits, params, start
 from test_families import CASES, prompt, scores, their_scores
 from test_pooling_models import save
 
-from octavo import LLM, OctavoError, SamplingParams
+from octavo import LLM, OctavoError
 from octavo_kv_cache.cuda.launch import card
 
-make_checkpoint = runpy.run_path(Path(__file__).parents[2] / "packages/core/tests/conftest.py")[
-    "make_checkpoint"
-]
-TOY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
 LARGE = {
     "hidden_size": 1024,
     "intermediate_size": 2816,
@@ -24,26 +19,6 @@ LARGE = {
     "vocab_size": 32003,
     "max_position_embeddings": 2048,
 }
-
-
-def start(folder, **settings):
-    return LLM(folder, **{"device": "cuda", "kv_cache_size": "32MiB", "max_running": 16} | settings)
-
-
-def params(tokens, **more):
-    return SamplingParams(
-        **{"max_tokens": tokens, "seed": 1, "ignore_eos": True, "prompt_logprobs": 0, "logprobs": 2} | more
-    )
-
-
-def bits(done):
-    choices = [(choice.token_ids, choice.logprobs, choice.top_logprobs) for choice in done.choices]
-    return choices, done.prompt_logprobs
-
-
-@pytest.fixture(scope="module")
-def toy(make_checkpoint):
-    return make_checkpoint(**TOY)
 
 
 def test_right_and_exact_and_nothing_compiles_while_serving(toy, compiled):
@@ -59,29 +34,10 @@ def test_right_and_exact_and_nothing_compiles_while_serving(toy, compiled):
     assert list(map(bits, together)) == list(map(bits, alone))
 
 
-def test_the_cache_takes_what_a_trial_step_leaves(toy, simulated, monkeypatch):
-    if not simulated:
-        pytest.skip("the measurements do this, with the card to themselves")
-    from simulator.torch_cuda import state
-
-    monkeypatch.setattr(state, "free", 16 << 20)
-    monkeypatch.setattr(state.torch.cuda, "max_memory_reserved", lambda: 3 << 20)
-    with start(toy[0], kv_cache_size=None, max_batch_tokens=1) as llm:
-        info = llm._frontend.info
-    assert info.kv_blocks * info.kv_layout.block_bytes == 12 << 20  # Less a sixteenth to spare.
-
-    def fail(*_):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr("octavo_backend.cuda.rowwise.norm", fail)
-    with pytest.raises(OctavoError, match=r"a step of 9 tokens needs more than .* --max-batch-tokens"):
-        start(toy[0], max_batch_tokens=9)
-
-
 def test_an_old_card_is_refused(toy, simulated, monkeypatch):
     if not simulated:
         pytest.skip("needs the simulator")
-    from simulator.torch_cuda import state
+    from simulator.state import state
 
     monkeypatch.setattr(state.torch.cuda, "get_device_capability", lambda: (7, 5))
     with pytest.raises(OctavoError, match=r"compute capability 7\.5, and 8\.0"):
@@ -180,14 +136,6 @@ def test_an_adapter_beside_the_base_model(toy, tmp_path):
         for name, oracle in (("a", adapted), (None, model)):
             (done,) = llm.generate([prompt(5)], params(2), lora=name)
             assert (scores(done) - their_scores(oracle, done)).abs().max() < 1e-4
-
-
-@pytest.mark.long
-def test_a_draft_model_changes_no_bit(toy):
-    with start(toy[0], dtype="bfloat16", max_batch_tokens=4, max_running=1) as llm:
-        plain = bits(llm.generate([prompt(3)], params(6))[0])
-    with start(toy[0], dtype="bfloat16", max_batch_tokens=4, max_running=1, speculate=str(toy[0])) as llm:
-        assert bits(llm.generate([prompt(3)], params(6))[0]) == plain
 
 
 @pytest.mark.long

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from octavo_backend import Routing
+from octavo_backend import Quantized, Routing
 from octavo_backend.backend import Backend
 from octavo_backend.cuda import graphs, matmul, tiles
 from octavo_backend.cuda.tiles import Tile
@@ -29,6 +29,37 @@ def test_tiles_and_fusion_change_no_bit(cuda, scheme):
     assert torch.equal(matmul.multiply(x, matrix, Tile(128, 64, 128, 8, 2), gate="silu"), apart)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "group", "dtype", "scales"),
+    [
+        ("int4", 8, BF16, torch.half),
+        ("int4", 32, torch.half, torch.float32),
+        ("int4", 64, BF16, torch.half),
+        ("int4", 128, torch.float32, torch.half),
+        ("int4", 192, BF16, BF16),
+        ("int4", 320, torch.half, torch.half),
+        ("int8", 16, BF16, torch.float32),
+        ("int8", 128, torch.half, torch.half),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("offset", [False, True])
+def test_each_column_meets_its_own_code_scale_and_offset(cuda, scheme, group, dtype, scales, offset):
+    """Every weight is a small number of quarters, so no dtype rounds it."""
+    shape = (19, -(-320 // group))
+    stored = Quantized(
+        torch.randint(-8, 8, (19, 320), dtype=torch.int8),
+        (torch.randint(-6, 7, shape) / 4).to(scales),
+        group,
+        4 if scheme == "int4" else 8,
+        (torch.randint(-9, 9, shape) / 4).to(scales) if offset else None,
+    )
+    matrix, x = cuda.prepare_quantized([stored], None, dtype), torch.randint(-3, 4, (3, 320)).float()
+    assert matrix.group
+    assert torch.equal(cuda.logits(x.to(cuda.device, dtype), matrix).cpu(), x @ stored.widen().T)
+    assert torch.equal(cuda.embed(torch.arange(19).int().to(cuda.device), matrix).cpu(), stored.widen())
+
+
 def test_more_tiles_of_rows_than_one_band(cuda):
     matrix, x = weight(cuda, 20, 16), torch.randn(16 * 9 + 1, 16).to(cuda.device, BF16)
     got = matmul.multiply(x, matrix, Tile(16, 16, 16, 1, 1))
@@ -49,7 +80,7 @@ def test_experts_with_several_tiles_with_none_and_on_other_ranks(cuda):
 @pytest.mark.parametrize("agrees", [True, False])
 def test_cublas_stands_in_only_where_it_gave_the_same_bits(cuda, agrees, monkeypatch):
     matrix, x, calls = weight(cuda, 32, 32), torch.randn(4, 32).to(cuda.device, BF16), []
-    tile = tiles.ruled_tile("plain", 32, 4)
+    tile = tiles.ruled_tile(matrix, 4)
     expected = matmul.linear(x, matrix, "silu")
 
     def library(a, b, out):

@@ -24,9 +24,9 @@ def wait_for(condition):
 
 
 @contextlib.contextmanager
-def engine(folder, blocks=None, **settings):
+def engine(folder, blocks=None, block_bytes=BLOCK_BYTES, **settings):
     """It must end with every block free."""
-    size = blocks and blocks * BLOCK_BYTES
+    size = blocks and blocks * block_bytes
     frontend = Frontend(str(folder), EngineSettings(threads=1, kv_cache_size=size, **settings))
     with contextlib.closing(frontend):
         yield frontend

@@ -1,0 +1,99 @@
+"""Features that move data between the host and the card, or that capture graphs of their own."""
+
+import queue
+from dataclasses import replace
+
+import pytest
+import torch
+from engine_tools import TOY, bits, params, start
+from plain_eagle import Head
+from test_families import prompt, scores, their_scores
+from transfer_tools import engine, request, run
+
+from octavo.engine.speculation import costs, pacer
+from octavo_backend.cuda.backend import TritonBackend
+from octavo_protocol import HandOver
+
+
+@pytest.fixture
+def block(simulated, monkeypatch):
+    """Its tokens. On the simulator they are few, so that a short prompt fills blocks."""
+    if simulated:
+        monkeypatch.setattr(TritonBackend, "block_size", 4)
+    return TritonBackend.block_size
+
+
+@pytest.fixture
+def worker(make_checkpoint, block):
+    """Starts an engine with a cache of four blocks."""
+    folder, _ = make_checkpoint(**TOY, num_hidden_layers=1)
+    settings = {"device": "cuda", "dtype": "bfloat16", "max_batch_tokens": block, "max_running": 2}
+    return lambda **more: engine(folder, 4, block_bytes=block * 2 * 16 * 2, **settings, **more)
+
+
+@pytest.mark.parametrize("tier", ["host", pytest.param("disk", marks=pytest.mark.long)])
+def test_evicted_blocks_come_back_with_the_same_bits(worker, block, tier, tmp_path):
+    ids = prompt(2 * block + 1)
+    with worker(**{"host_cache_size": "1MiB"} if tier == "host" else {"disk_cache": tmp_path}) as tiered:
+        first, _ = run(tiered, ids, tokens=2)
+        run(tiered, [7] * (3 * block + 1), tokens=1)
+        assert run(tiered, ids, tokens=2) == (first, 2 * block)
+        assert tiered.stats.kv_tier_blocks_read == 2
+
+
+def test_a_split_gives_the_same_bits(worker, block):
+    ids, events = prompt(2 * block + 1), queue.SimpleQueue()
+    with worker(role="prefill") as prefill, worker(role="decode") as decode:
+        prefill.submit([request(prefill, ids, tokens=0, hand_over=HandOver(ticket="ab" * 8))], [events.put])
+        events.get(timeout=60)
+        hand_over = HandOver(ticket="ab" * 8, source=prefill.info.kv_address)
+        pulled = run(decode, ids, tokens=2, hand_over=hand_over)
+        assert pulled == (run(decode, ids, tokens=2, cache_salt="anew")[0], 2 * block)
+
+
+def test_new_weights_from_the_card(make_checkpoint, cuda):
+    folder, model = make_checkpoint(**TOY, num_hidden_layers=1)
+    with start(folder, max_batch_tokens=2) as llm:
+        llm.generate([prompt(2)], params(1))
+        for weight in model.parameters():
+            weight.data.add_(torch.randn_like(weight) * 0.2)
+        llm.update_weights({name: weight.to(cuda.device) for name, weight in model.state_dict().items()})
+        (done,) = llm.generate([prompt(2)], params(2))
+    assert (scores(done) - their_scores(model, done)).abs().max() < 1e-4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["draft", "smaller vocabulary", "eagle", "eagle3"])
+def test_speculation_gives_the_same_bits(make_checkpoint, kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(costs.Costs, "prices", lambda *_: costs.Prices(1, 0, 0, 0, 0, 0))  # Guesses are free.
+    monkeypatch.setattr(pacer, "_LOOKING_SHARE", 1e9)
+    folder, model = make_checkpoint(num_hidden_layers=3) if "eagle" in kind else make_checkpoint(**TOY)
+    if kind == "smaller vocabulary":
+        monkeypatch.setattr("octavo.engine.speculation.load._check_vocabulary", lambda *_: None)
+        guesser = make_checkpoint(**TOY, vocab_size=200, num_hidden_layers=1)[0]
+    elif kind == "eagle3":
+        guesser = Head.new(model, (0, 1, 2), torch.arange(3, 99)).save(tmp_path, "speculators")
+    else:
+        guesser = Head.new(model).save(tmp_path) if kind == "eagle" else folder
+    answers = []
+    for speculate in None, guesser:
+        with start(folder, dtype="bfloat16", max_batch_tokens=4, max_running=1, speculate=speculate) as llm:
+            answers.append(bits(llm.generate([prompt(3)], params(6))[0]))
+            drafted = llm._frontend.stats.speculative_drafted_tokens
+    assert drafted
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["llava", "qwen2_vl"])
+def test_an_image(case, tmp_path):
+    pytest.importorskip("PIL")
+    pytest.importorskip("peft")
+    import test_image_families as theirs
+    from seeing_models import noise, write_model
+
+    model, processor = write_model(tmp_path, case)
+    chat = [{"role": "user", "content": [{"type": "image", "image": noise(24, 16)}]}]
+    with start(tmp_path, max_batch_tokens=16, max_context=64) as llm:
+        done = llm.chat(chat, replace(theirs.PARAMS, max_tokens=2))
+    assert (scores(done) - theirs.their_scores(model, processor, chat, done)).abs().mean() < 1e-4

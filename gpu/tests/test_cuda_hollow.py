@@ -1,0 +1,136 @@
+"""Llama-3.1-8B's widths on a simulated card that computes nothing: what fits, compiles, and waits."""
+
+import gc
+import json
+import random
+
+import pytest
+import shapes
+import torch
+from engine_tools import params
+from safetensors.torch import save_file
+
+from octavo import LLM, OctavoError
+from octavo_kv_cache.cuda.launch import card
+
+CONFIG = shapes.LLAMA_8B | {"num_hidden_layers": 2}
+GIB = 1 << 30
+WIDTHS = {"self_attn.q_proj": 4096, "self_attn.v_proj": 1024, "mlp.up_proj": 14336}
+
+
+@pytest.fixture(autouse=True)
+def hollow(simulated, monkeypatch):
+    if not simulated:
+        pytest.skip("needs the simulator")
+    from simulator.state import state
+
+    for name, value in {"hollow": True, "card": 90, "total_bytes": 8 * GIB}.items():
+        monkeypatch.setattr(state, name, value)
+    card.cache_clear()
+    yield state
+    card.cache_clear()
+    gc.collect()
+
+
+@pytest.fixture
+def start(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    return lambda **settings: LLM(tmp_path, device="cuda", load_format="random", **settings)
+
+
+def adapter(folder, rank, modules=WIDTHS):
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(modules)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    tensors = {
+        f"base_model.model.model.layers.{layer}.{module}.lora_{side}.weight": torch.zeros(shape).bfloat16()
+        for layer in range(2)
+        for module in modules
+        for side, shape in {"A": (rank, 4096), "B": (WIDTHS[module], rank)}.items()
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+def serve_every_size(llm, **fields):
+    """Full steps with logprobs of every token, and then fewer and fewer users with every way to draw."""
+    rng = random.Random(0)
+    llm.generate([rng.choices(range(999), k=5000)], params(2, prompt_logprobs=20), **fields)
+    ways = [{"temperature": 0}, {"top_p": 0.9}, {"presence_penalty": 1, "n": 2}, {"logit_bias": {5: 1}}]
+    each = [params(1 + user % 37, prompt_logprobs=None, **ways[user % 4]) for user in range(300)]
+    done = llm.generate([rng.choices(range(999), k=rng.randrange(1, 70)) for _ in each], each, **fields)
+    assert {one.finish_reason for one in done} == {"length"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"quantize": "fp8", "kv_cache_dtype": "fp8"}, {"quantize": "int4"}],
+    ids=["bfloat16", "fp8", "int4"],
+)
+def test_the_cache_fills_the_card_and_serving_neither_fails_nor_compiles_nor_waits(
+    start, settings, hollow, compiled
+):
+    with start(**settings) as llm:
+        before = compiled(), hollow.stalls
+        serve_every_size(llm)
+        assert (compiled(), hollow.stalls) == before
+        assert hollow.torch.cuda.mem_get_info()[0] < 1.5 * GIB
+
+
+def test_what_does_not_fit_is_refused_with_the_ways_out(start, hollow):
+    with pytest.raises(OctavoError, match=r"a step of 131,072 tokens needs more than .* --max-batch-tokens"):
+        start(max_batch_tokens=1 << 17)
+    with pytest.raises(OctavoError, match=r"kv_cache_size is 6,442,450,944 bytes and .* are free"):
+        start(kv_cache_size=6 * GIB)
+    for hollow.total_bytes, more in (3 * GIB, ", and more while they load,"), (2 * GIB, ""):
+        with pytest.raises(OctavoError, match=rf"the weights need 2,97[\d,]+ bytes{more} and .* --quantize"):
+            start()
+
+
+def test_adapters_compile_as_they_load(start, tmp_path, compiled):
+    with start(lora={"a": adapter(tmp_path / "a", 16, ["self_attn.q_proj"])}) as llm:
+        before = compiled()
+        serve_every_size(llm, lora="a")
+        assert compiled() == before
+        llm.load_lora("b", adapter(tmp_path / "b", 40))
+        before = compiled()
+        serve_every_size(llm, lora="b")
+        llm.unload_lora("a")
+        serve_every_size(llm, lora="b")
+        assert compiled() == before
+
+
+def test_adapters_are_refused_before_they_take_the_memory_of_a_step(start, tmp_path):
+    folder, loaded = adapter(tmp_path / "a", 512), []
+    with start() as llm:
+        with pytest.raises(OctavoError, match=r"the adapter needs 65,011,712 bytes .* kv_cache_size"):
+            for name in map(str, range(40)):
+                llm.load_lora(name, folder)
+                loaded.append(name)
+        serve_every_size(llm, lora=loaded[-1])
+        llm.unload_lora(loaded[0])
+        llm.load_lora("another", folder)
+
+
+def test_the_cache_leaves_room_for_the_adapters_of_the_settings(start, tmp_path):
+    folder = adapter(tmp_path / "a", 512)
+    with start(lora=dict.fromkeys("abcdef", folder), quantize="int8") as llm:
+        serve_every_size(llm, lora="f")
+
+
+def test_an_adapter_whose_step_does_not_fit_is_refused(start, tmp_path):
+    with start(quantize="int8", max_batch_tokens=8192) as llm:
+        with pytest.raises(OctavoError, match="a step with this adapter needs more memory"):
+            llm.load_lora("a", adapter(tmp_path / "a", 8))
+        serve_every_size(llm)
+
+
+def test_a_draft_model_fits_beside_a_full_cache(start, tmp_path, compiled):
+    (draft := tmp_path / "draft").mkdir()
+    (draft / "config.json").write_text(json.dumps(shapes.LLAMA_1B | {"num_hidden_layers": 1}))
+    with start(speculate=draft) as llm:
+        before = compiled()
+        serve_every_size(llm)
+        llm.generate([[1, 2, 3]], params(200))
+        assert llm._frontend.stats.speculative_drafted_tokens
+        assert compiled() == before
