@@ -125,6 +125,9 @@ def baseline():
 
 
 if __name__ == "__main__":
+    from octavo.config.process import collect_garbage_seldom
+
+    collect_garbage_seldom()  # As the command line does.
     what, _, variant = JOB.partition(" ")
     if MODE != "card" and what in ("speeds", "attention"):
         import simulator

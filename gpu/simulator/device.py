@@ -9,12 +9,13 @@ import itertools
 import weakref
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from simulator import memory
 from simulator.state import state
 
 aten = torch.ops.aten
+CARD = torch.device("privateuseone", 0)
 _HOST_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _ONLY_DESCRIBE = [  # The host's kernels for these read no data.
     *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
@@ -37,7 +38,7 @@ class _Module:
 
 
 def is_on_card(x):
-    return isinstance(x, torch.Tensor) and x.device.type == "card"
+    return isinstance(x, torch.Tensor) and x.device == CARD
 
 
 def contents(x):
@@ -55,7 +56,7 @@ def enqueue(work, *arguments):
     if graph := state.capturing:
         # A graph holds bare addresses.
         storages = [x.untyped_storage() for x in arguments if is_on_card(x) and x.numel()]
-        graph.needs += [weakref.ref(storage) for storage in storages if not storage.pool]
+        graph.needs += [weakref.ref(storage) for storage in storages if not storage.claim.pool]
     if not state.hollow:
         bound = functools.partial(work, *map(contents, arguments))
         graph.work.append(bound) if graph else bound()
@@ -72,9 +73,8 @@ def _moved(x):
         return x
     own = x.untyped_storage()
     address = next(_addresses) if state.hollow else own.data_ptr()
-    storage = torch._C._construct_storage_from_data_pointer(address, torch.device("card", 0), own.nbytes())
-    storage.contents = own
-    memory.charge(storage)
+    storage = torch._C._construct_storage_from_data_pointer(address, CARD, own.nbytes())
+    storage.contents, storage.claim = own, memory.Claim(own.nbytes())
     return _described(torch._C._acc.create_empty_tensor((0,), x.dtype), storage, x)
 
 
@@ -107,7 +107,8 @@ def _any(op, *arguments, **options):
         enqueue(lambda a, b, out: op(a, b, out=out), *arguments, out)
         return out
     assert state.capturing is None, f"a captured step called {op}"
-    given = [x for x in tree_leaves((arguments, options)) if isinstance(x, torch.Tensor)]
+    lists = [x if isinstance(x, list | tuple) else [x] for x in (*arguments, *options.values())]
+    given = [x for x in itertools.chain(*lists) if isinstance(x, torch.Tensor)]
     indices = arguments[1] if name in _TAKE_HOST_INDICES else ()
     for x in given:
         if any(x is index for index in indices) and not is_on_card(x):
@@ -155,4 +156,4 @@ def install():
     kernels.impl("_copy_from", _copy)
     kernels.impl("resize_", _resize)
     rest.fallback(_any)
-    return torch.device("card", 0)
+    return CARD

@@ -1,53 +1,47 @@
 """The card's memory: a count of the bytes in use. Unlike torch's allocator, it has no fragments."""
 
 import threading
-import weakref
+from types import SimpleNamespace
 
 import torch
 
 from simulator.state import state
 
+usage = SimpleNamespace(reserved=0, peak=0)
 _lock = threading.RLock()
 
 
 class Pool:
     """What graphs allocate while they are captured. It keeps its most until they and its tensors are gone."""
 
-    def __init__(self):
-        self.used = self.most = 0
-        _pools.add(self)
+    used = most = 0
+
+    def __del__(self):
+        with _lock:
+            usage.reserved -= self.most
 
 
-class Usage:
-    loose = 0
-    """Outside the pools."""
-    peak = 0
+class Claim:
+    """On so many bytes, for as long as this lives."""
 
-    @property
-    def reserved(self):
-        return self.loose + sum(pool.most for pool in list(_pools))
+    size, pool = 0, None
 
+    def __init__(self, size):
+        size, pool = size + -size % 512, state.capturing and state.capturing.pool()
+        with _lock:
+            more = max(pool.used + size - pool.most, 0) if pool else size
+            if more > (free := state.total_bytes - usage.reserved):
+                raise torch.OutOfMemoryError(f"Tried to allocate {size:,} bytes, and {free:,} are free.")
+            self.size, self.pool = size, pool
+            usage.reserved += more
+            usage.peak = max(usage.peak, usage.reserved)
+            if pool:
+                pool.used += size
+                pool.most += more
 
-_pools, usage = weakref.WeakSet(), Usage()
-
-
-def charge(storage):
-    """Until the storage is freed."""
-    size, pool = storage.nbytes() + -storage.nbytes() % 512, state.capturing and state.capturing.pool()
-    with _lock:
-        more = max(pool.used + size - pool.most, 0) if pool else size
-        if more > (free := state.total_bytes - usage.reserved):
-            raise torch.OutOfMemoryError(f"Tried to allocate {size:,} bytes, and the card has {free:,} free.")
-        _count(pool, size)
-        usage.peak = max(usage.peak, usage.reserved)
-    storage.pool = pool
-    weakref.finalize(storage, _count, pool, -size).atexit = False
-
-
-def _count(pool, size):
-    with _lock:
-        if pool:
-            pool.used += size
-            pool.most = max(pool.most, pool.used)
-        else:
-            usage.loose += size
+    def __del__(self):
+        with _lock:
+            if self.pool:
+                self.pool.used -= self.size
+            else:
+                usage.reserved -= self.size
