@@ -81,6 +81,20 @@ def speeds(variant):
             report("8B: % cost of top-p, one user", 100 * (alone / drawn - 1))
             drawn = note("128/128, top-p", saturated(128, 128, **TOP_P))
             report("8B: % cost of top-p, 128/128", 100 * (many / drawn - 1))
+            report("8B: prompt logprobs a second", largest_steps(bench._engine))
+
+
+def largest_steps(engine):
+    """With every token's logits wanted, beside a cache that has taken the card's memory."""
+    from octavo.api.streams import Events
+    from octavo_protocol import End, SamplingParams
+
+    params, asks = SamplingParams(max_tokens=1, prompt_logprobs=20), engine.asks(4, *lengths(4095, 1))
+    began = time.perf_counter()
+    with Events(engine.frontend, [engine.frontend.request(ask.prompt, params) for ask in asks]) as events:
+        if errors := [event.error for _, event in events if isinstance(event, End) and event.error]:
+            raise RuntimeError(errors[0].message)
+    return sum(len(ask.prompt) for ask in asks) / (time.perf_counter() - began)
 
 
 def attention():

@@ -1,7 +1,7 @@
 """A torch device that is not the host, although its bytes lie there.
 
 As on a card, numpy cannot read its tensors, and an op refuses to mix them with the host's. It is torch's
-device for outside backends, whose Python interface is experimental: this works with torch 2.11 to 2.13.
+device for outside backends, through an experimental interface. It was written for torch 2.13.
 """
 
 import functools

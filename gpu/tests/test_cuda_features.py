@@ -62,8 +62,10 @@ def test_new_weights_from_the_card(make_checkpoint, cuda):
     assert (scores(done) - their_scores(model, done)).abs().max() < 1e-4
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("kind", ["draft", "smaller vocabulary", "eagle", "eagle3"])
+@pytest.mark.parametrize(
+    "kind",
+    ["draft", "eagle3", *(pytest.param(x, marks=pytest.mark.long) for x in ("smaller vocabulary", "eagle"))],
+)
 def test_speculation_gives_the_same_bits(make_checkpoint, kind, tmp_path, monkeypatch):
     monkeypatch.setattr(costs.Costs, "prices", lambda *_: costs.Prices(1, 0, 0, 0, 0, 0))  # Guesses are free.
     monkeypatch.setattr(pacer, "_LOOKING_SHARE", 1e9)
