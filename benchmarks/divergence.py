@@ -4,12 +4,14 @@
 
 The prose is from Python's language reference, and the code is asyncio's event loop. As llama-perplexity does,
 it cuts a text into chunks of 512 tokens and scores their second halves. `--save DIR` writes the texts for it.
+`--like-cuda` needs no GPU: it rounds weights and inputs in plain torch where the cuda backend does.
 """
 
 import argparse
 import asyncio.base_events
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -23,10 +25,37 @@ from octavo.config.settings import EngineSettings
 from octavo.engine.loading import choose_dtype, choose_kv_dtype, load_model
 from octavo.models.config import read_config
 from octavo.models.folder import find_model
-from octavo_backend import Spans
+from octavo_backend import Backend, Quantized, Scheme, Spans, Weight
 from octavo_backend.cpu import CpuBackend
+from octavo_backend.quantized import round_to_nearest
 
 CHUNK = 512
+
+
+class RoundsItsInput(Weight):
+    pass
+
+
+class LikeCuda(Backend):
+    def quantize(self, matrix: Tensor, scheme: Scheme) -> Quantized:
+        if scheme == "fp8":
+            return round_to_nearest(matrix, scheme)
+        grouped = round_to_nearest(matrix, scheme, 64)
+        return replace(grouped, scales=grouped.scales.to(matrix.dtype))
+
+    def why_widened(self, parts: Sequence[Quantized]) -> None:
+        return None
+
+    def prepare_quantized(
+        self, parts: Sequence[Quantized], bias: Tensor | None, dtype: torch.dtype
+    ) -> Weight:
+        if parts[0].codes.dtype == torch.int8:
+            return super().prepare_quantized(parts, bias, dtype)
+        return RoundsItsInput(**vars(super().prepare_quantized(parts, bias, torch.float32)))
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        rounded = round_to_nearest(x, "fp8").widen() if isinstance(weight, RoundsItsInput) else x
+        return super().linear(rounded, weight)
 
 
 def texts() -> dict[str, str]:
@@ -35,10 +64,10 @@ def texts() -> dict[str, str]:
     return {"prose": prose, "code": inspect.getsource(asyncio.base_events)}
 
 
-def logprobs(folder: Path, chunks: Tensor, **changes: Any) -> Iterator[Tensor]:
+def logprobs(kind: type[Backend], folder: Path, chunks: Tensor, **changes: Any) -> Iterator[Tensor]:
     """For each chunk, those of its second half."""
     settings = EngineSettings(max_context=CHUNK, **changes)
-    backend, (config, spec) = CpuBackend(settings.threads), read_config(folder, False)
+    backend, (config, spec) = kind(settings.threads), read_config(folder, False)
     model, _ = load_model(folder, config, spec, settings, backend, lambda: None)
     dtype = choose_kv_dtype(backend, choose_dtype(config, settings.dtype), settings.kv_cache_dtype)
     layout, blocks = model.spec.kv_layout(backend.block_size, dtype), CHUNK // backend.block_size
@@ -56,6 +85,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--chunks", type=int, default=6, help="of each text")
     parser.add_argument("--save", type=Path)
+    parser.add_argument("--like-cuda", dest="kind", action="store_const", const=LikeCuda, default=CpuBackend)
     arguments = parser.parse_args()
     folder, sources = find_model(arguments.model), texts()
     for name, text in sources.items() if arguments.save else ():
@@ -63,9 +93,11 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     ids = [tokenizer.encode(text).ids[: arguments.chunks * CHUNK] for text in sources.values()]
     chunks = torch.tensor(ids, dtype=torch.int32).view(-1, CHUNK)
-    expected = list(logprobs(folder, chunks))
+    expected = list(logprobs(arguments.kind, folder, chunks))
     for variant in arguments.variants:
-        found = logprobs(folder, chunks, **dict(pair.split("=") for pair in variant.split(",")))
+        found = logprobs(
+            arguments.kind, folder, chunks, **dict(pair.split("=") for pair in variant.split(","))
+        )
         scores = [
             torch.stack([(p.exp() * (p - q)).sum(1), p.argmax(1) == q.argmax(1)], 1)
             for p, q in zip(expected, found, strict=True)

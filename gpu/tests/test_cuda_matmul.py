@@ -9,16 +9,19 @@ from octavo_backend import Quantized, Routing
 from octavo_backend.backend import Backend
 from octavo_backend.cuda import graphs, matmul, tiles
 from octavo_backend.cuda.tiles import Tile
+from octavo_backend.quantized import round_to_nearest
 from octavo_kv_cache.cuda.launch import card
 
 BF16 = torch.bfloat16
-SCHEMES = [None, "int8", "fp8", "int4"]
+SCHEMES = [None, "w8a8", "int8", "fp8", "int4"]
 
 
 def weight(cuda, outputs, inputs, scheme=None, dtype=BF16):
     if scheme == "fp8" and card().capability < 89:
         pytest.skip("no fp8")
     matrix = torch.randn(outputs, inputs, device=cuda.device) * inputs**-0.5
+    if scheme == "w8a8":  # As a checkpoint has it.
+        return cuda.prepare([round_to_nearest(matrix, "int8")], None, dtype)
     return cuda.prepare([cuda.quantize(matrix, scheme) if scheme else matrix], None, dtype)
 
 
@@ -39,24 +42,29 @@ def test_tiles_and_fusion_change_no_bit(cuda, scheme):
         ("int4", 192, BF16, BF16),
         ("int4", 320, torch.half, torch.half),
         ("int8", 16, BF16, torch.float32),
+        ("int8", 64, torch.float32, torch.half),
         ("int8", 128, torch.half, torch.half),
+        ("fp8", 128, BF16, torch.half),
+        ("fp8", 96, BF16, torch.float32),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("offset", [False, True])
 def test_each_column_meets_its_own_code_scale_and_offset(cuda, scheme, group, dtype, scales, offset):
-    """Every weight is a small number of quarters, so no dtype rounds it."""
-    shape = (19, -(-320 // group))
+    """The scales are powers of two, so that only the sum with an offset is rounded, once."""
+    if scheme == "fp8" and card().capability < 89:
+        pytest.skip("no fp8")
+    shape, limit = (19, -(-320 // group)), 128 if scheme == "int8" else 8
     stored = Quantized(
-        torch.randint(-8, 8, (19, 320), dtype=torch.int8),
-        (torch.randint(-6, 7, shape) / 4).to(scales),
+        torch.randint(-limit, limit, (19, 320)).to(torch.float8_e4m3fn if scheme == "fp8" else torch.int8),
+        torch.tensor([-2, -0.5, 0.25, 1, 2])[torch.randint(5, shape)].to(scales),
         group,
         4 if scheme == "int4" else 8,
         (torch.randint(-9, 9, shape) / 4).to(scales) if offset else None,
     )
     matrix, x = cuda.prepare_quantized([stored], None, dtype), torch.randint(-3, 4, (3, 320)).float()
     assert matrix.group
-    assert torch.equal(cuda.logits(x.to(cuda.device, dtype), matrix).cpu(), x @ stored.widen().T)
+    assert torch.equal(cuda.logits(x.to(cuda.device, dtype), matrix).cpu(), x @ stored.widen(dtype).float().T)
     assert torch.equal(cuda.embed(torch.arange(19).int().to(cuda.device), matrix).cpu(), stored.widen())
 
 
@@ -107,7 +115,7 @@ def test_every_bucket_gives_the_same_bits_at_real_shapes(cuda, shape, scheme, si
     matrix, x = weight(cuda, *shape, scheme), torch.randn(8192, shape[1], device=cuda.device).to(BF16)
     whole, record = cuda.linear(x, matrix), cuda.recorder()
     exact = x[:64].float() @ cuda.embed(torch.arange(shape[0], device=x.device).int(), matrix).T
-    assert (whole[:64] - exact).norm() / exact.norm() < {"fp8": 0.04, "int8": 0.02}.get(scheme, 0.005)
+    assert (whole[:64] - exact).norm() / exact.norm() < {"fp8": 0.04, "w8a8": 0.02}.get(scheme, 0.005)
     for rows in sorted({graphs.bucket(rows, 8192) for rows in range(1, 8193)}, reverse=True):
         replay = record(lambda rows=rows: cuda.linear(x[:rows], matrix))
         assert torch.equal(replay(rows), whole[:rows]), f"with {rows} rows"

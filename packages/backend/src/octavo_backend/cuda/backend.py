@@ -32,7 +32,9 @@ from octavo_protocol import ErrorCode, KVLayout, OctavoError
 
 KERNEL_VERSION = 2
 """Raise it with any change to the kernels that changes a bit."""
-_INT4_GROUP = 64  # The two scales of a tile are one load.
+# The two scales of a tile are one load. With one scale a row, the input would be rounded to int8 too,
+# and its outliers then cost most of the accuracy.
+_INTEGER_GROUP = 64
 _QUANTIZED_AT_ONCE = 1 << 25
 
 
@@ -125,11 +127,10 @@ class TritonBackend(CudaBackend):
         if scheme == "fp8" and card().capability < weights.FP8_CAPABILITY:
             problem = f"fp8 needs compute capability 8.9, which {card().name} lacks. Use int8."
             raise OctavoError(ErrorCode.NOT_IMPLEMENTED, problem, "quantize")
-        group = _INT4_GROUP if scheme == "int4" else None
+        group = None if scheme == "fp8" else _INTEGER_GROUP
         pieces = matrix.split(max(_QUANTIZED_AT_ONCE // matrix.shape[1], 1))
         whole = Quantized.join([round_to_nearest(rows.to(self.device), scheme, group) for rows in pieces])
-        scales = whole.scales.half() if group else whole.scales
-        return replace(whole, codes=whole.codes.to(matrix.device), scales=scales.to(matrix.device))
+        return replace(whole, codes=whole.codes.to(matrix.device), scales=whole.scales.to(matrix.device))
 
     def why_widened(self, parts: Sequence[Quantized]) -> str | None:
         return weights.why_widened(parts)

@@ -3,8 +3,8 @@
 - Plain: the model's dtype.
 - By row: int8 or fp8 codes, and a float32 scale for each row. The input is encoded alike, token by token.
 - Grouped: any other quantized matrix, padded to 128 columns. The kernel widens it, and the input stays.
-  A row has an even number of scales. With 4 bits, they have the model's dtype, and int16 j of each 32 holds
-  code + 8 of columns j (lowest), j + 32, j + 64 and j + 96.
+  Integer codes have scales of the model's dtype, and lie in int16s. Word j of each 32 has columns j (lowest)
+  and j + 32. With 4 bits it has j + 64 and j + 96 too, each as code + 8.
 """
 
 import logging
@@ -55,7 +55,7 @@ class CardWeight(Weight):
     def bits_a_weight(self) -> float:
         """With the scales and offsets of its groups."""
         shared = sum(8 * part.itemsize for part in (self.scales, self.offsets) if part is not None)
-        return (self.bits or 8 * self.data.itemsize) + (shared / min(self.group, 64) if self.group else 0)
+        return (self.bits or 8 * self.data.itemsize) + (shared / self.group if self.group else 0)
 
     def or_data(self, part: Tensor | None) -> Tensor:
         """A kernel needs an address even for what it does not read."""
@@ -95,26 +95,25 @@ def coded(
     if matrix.group >= inputs and matrix.bits == 8 and matrix.offsets is None:
         return replace(weight, scales=matrix.scales.to(device, torch.float32).contiguous())
 
-    padded = inputs + -inputs % 128
-    if matrix.group >= inputs:
-        group = padded
-    else:
-        group = math.gcd(matrix.group, 64) if matrix.group % 64 else matrix.group
-    firsts = torch.arange(2 * parts_of(padded, 2 * group), device=device) * group
-    source = firsts.clamp(max=inputs - 1) // matrix.group
+    padded, is_integer = inputs + -inputs % 128, codes.dtype == torch.int8
+    widest = 64 if is_integer else 128  # Four bytes of scales for each 128 columns, or more.
+    group = widest if matrix.group >= inputs else math.gcd(matrix.group, widest)
+    source = torch.arange(0, padded, group, device=device).clamp(max=inputs - 1) // matrix.group
 
     def regrouped(values: Tensor) -> Tensor:
-        kept = values.dtype if values.itemsize == 2 else torch.float32
-        return values.to(device, dtype if matrix.bits == 4 else kept)[:, source].contiguous()
+        return values.to(device, dtype if is_integer else torch.float32)[:, source].contiguous()
 
     scales, offsets = regrouped(matrix.scales), None if matrix.offsets is None else regrouped(matrix.offsets)
     data = functional.pad(codes.view(torch.int8), (0, padded - inputs))
-    if matrix.bits == 4:
-        low, high = (data + 8).view(torch.uint8).view(outputs, -1, 2, 2, 32).unbind(3)
-        data = (low | high << 4).transpose(2, 3).flatten(1).view(torch.int16)
-    else:
-        data = data.view(codes.dtype)
+    data = _in_words(data, matrix.bits) if is_integer else data.view(codes.dtype)
     return replace(weight, data=data, group=group, scales=scales, offsets=offsets)
+
+
+def _in_words(codes: Tensor, bits: int) -> Tensor:
+    if bits == 4:
+        low, high = (codes + 8).view(torch.uint8).view(len(codes), -1, 2, 32).unbind(2)
+        codes = low | high << 4
+    return codes.view(len(codes), -1, 2, 32).transpose(2, 3).flatten(1).view(torch.int16)
 
 
 def embed(ids: Tensor, weight: CardWeight) -> Tensor:

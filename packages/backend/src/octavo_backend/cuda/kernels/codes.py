@@ -4,29 +4,36 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
-def as_float(unsigned, ZERO: tl.constexpr):
-    """Less ZERO. Setting the low bits of 2**23 is several times quicker than a conversion."""
-    return (unsigned | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
-
-
 @triton.constexpr_function
-def _shift_mask_and_set(shift, bits):
+def _shift_mask_and_set(shift, mask, bits):
     """PTX for two words in one register. Triton's own shift would take them apart."""
-    return f"shr.b32 $0, $1, {shift}; lop3.b32 $0, $0, 0x000F000F, {bits * 0x10001:#x}, 0xEA;"
+    return f"shr.b32 $0, $1, {shift}; lop3.b32 $0, $0, {mask * 0x10001:#x}, {bits * 0x10001:#x}, 0xEA;"
 
 
 @triton.jit
-def nibbles(words, PLACE: tl.constexpr, DTYPE: tl.constexpr):
-    """One code of each word. In 16 bits, 128 or 1024 does what 2**23 does for `as_float`."""
+def _raised(words, SHIFT: tl.constexpr, MASK: tl.constexpr, DTYPE: tl.constexpr):
+    """Some bits of each word, as the last bits of 128 or 1024. That is far quicker than a conversion."""
+    CODE: tl.constexpr = _shift_mask_and_set(SHIFT, MASK, 0x4300 if DTYPE.is_bf16() else 0x6400)
+    raised = tl.inline_asm_elementwise(CODE, "=r,r", [words], tl.int16, is_pure=True, pack=2)
+    return raised.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def code_in(words, place, BITS: tl.constexpr):
+    """In float32."""
+    own = words.to(tl.int32) >> BITS * place
+    return ((own & 15) - 8 if BITS == 4 else (own & 127) - (own & 128)).to(tl.float32)
+
+
+@triton.jit
+def widened_code_in(words, PLACE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
     if DTYPE.is_fp32():
-        codes = as_float((words.to(tl.int32) >> 4 * PLACE) & 15, 8)
-    else:
-        BASE: tl.constexpr = 0x4300 if DTYPE.is_bf16() else 0x6400
-        CODE: tl.constexpr = _shift_mask_and_set(4 * PLACE, BASE)
-        raised = tl.inline_asm_elementwise(CODE, "=r,r", [words], tl.int16, is_pure=True, pack=2)
+        codes = code_in(words, PLACE, BITS)
+    elif BITS == 4:
         zero = tl.full([1, 1], (128 if DTYPE.is_bf16() else 1024) + 8, tl.float32).to(DTYPE)
-        codes = raised.to(DTYPE, bitcast=True) - zero
+        codes = _raised(words, 4 * PLACE, 15, DTYPE) - zero
+    else:  # bfloat16 has room for seven bits. The eighth makes 256 of 128.
+        codes = _raised(words, 8 * PLACE, 127, DTYPE) - _raised(words, 8 * PLACE, 128, DTYPE)
     return codes
 
 
@@ -42,15 +49,11 @@ def by_column(values, step, FIRST: tl.constexpr, GROUP: tl.constexpr):
 
 @triton.jit
 def _of_column(values, step, COLUMN: tl.constexpr, GROUP: tl.constexpr):
-    """Narrow values are read in pairs: the compiler prefetches nothing smaller than four bytes."""
+    """16-bit values are read in pairs: the compiler prefetches nothing smaller than four bytes."""
     KIND: tl.constexpr = values.dtype.element_ty
-    EACH: tl.constexpr = 32 // KIND.primitive_bitwidth
-    if GROUP <= 64:  # Put so that the compiler sees which columns share a load.
-        word, place = step * (128 // GROUP // EACH) + COLUMN // GROUP // EACH, COLUMN // GROUP % EACH
+    if KIND.is_fp32():
+        own = tl.load(values + step * (128 // GROUP) + COLUMN // GROUP)[:, None]
     else:
-        index = (step * 128 + (COLUMN // 64 * 64 if GROUP % 128 else 0)) // GROUP
-        word, place = index // EACH, index % EACH
-    bits = tl.load(values.to(tl.pointer_type(tl.int32)) + word)[:, None]
-    if EACH == 2:
-        bits = (bits >> 16 * place).to(tl.int16)
-    return bits.to(KIND, bitcast=True)
+        pairs = values.to(tl.pointer_type(tl.int32)) + step * (64 // GROUP) + COLUMN // GROUP // 2
+        own = (tl.load(pairs)[:, None] >> COLUMN // GROUP % 2 * 16).to(tl.int16).to(KIND, bitcast=True)
+    return own

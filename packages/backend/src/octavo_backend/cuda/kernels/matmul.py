@@ -6,7 +6,7 @@ No sum is split among programs, so a row's bits depend neither on the other rows
 import triton
 import triton.language as tl
 
-from octavo_backend.cuda.kernels.codes import as_float, by_column, nibbles
+from octavo_backend.cuda.kernels.codes import by_column, widened_code_in
 from octavo_backend.cuda.kernels.rowwise import activate
 from octavo_kv_cache.cuda.kernels.common import begin
 
@@ -30,16 +30,15 @@ def _grouped_product(
     """Codes are widened on their way to the tensor cores, 128 columns at a time."""
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
     starts = weights[:, None] + tl.arange(0, 32)[None, :]
+    EACH: tl.constexpr = 16 // BITS  # Codes in a word.
     # Never none: with a way around the loop, ptxas makes Hopper's tensor cores wait in it.
     for step in range(tl.maximum(tl.cdiv(inputs, 128), 1)):
-        if BITS == 4:
-            words = tl.load(starts + step * 32)
         for quarter in tl.static_range(4):
             first = step * 128 + quarter * 32
-            if BITS == 4:
-                codes = nibbles(words, quarter, x.dtype.element_ty)
-            elif weights.dtype.element_ty == tl.int8:
-                codes = as_float(tl.load(starts + first).to(tl.int32) + 128, 128)
+            if weights.dtype.element_ty == tl.int16:
+                if quarter % EACH == 0:
+                    words = tl.load(starts + step * (128 // EACH) + quarter // EACH * 32)
+                codes = widened_code_in(words, quarter % EACH, BITS, x.dtype.element_ty)
             else:
                 codes = tl.load(starts + first).to(tl.float32)
             piece = _inputs(x, present, first, inputs, 32, EVEN)

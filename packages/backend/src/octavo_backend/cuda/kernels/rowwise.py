@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from octavo_backend.cuda.kernels.codes import code_in
 from octavo_kv_cache.cuda.kernels.common import begin, narrow, tanh
 from octavo_kv_cache.cuda.kernels.write import rotate
 
@@ -138,9 +139,10 @@ def embed(
     row = tl.load(ids + tl.program_id(0)).to(tl.int64)
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     wanted = column < size
-    if BITS == 4:
-        words = tl.load(data + row * data_step + column // 128 * 32 + column % 32, wanted, 0).to(tl.int32)
-        x = (((words >> (column // 32 % 4 * 4)) & 15) - 8).to(tl.float32)
+    if data.dtype.element_ty == tl.int16:
+        EACH: tl.constexpr = 16 // BITS
+        words = tl.load(data + row * data_step + column // (32 * EACH) * 32 + column % 32, wanted, 0)
+        x = code_in(words, column // 32 % EACH, BITS)
     else:
         x = tl.load(data + row * data_step + column, wanted, 0.0).to(tl.float32)
     if BITS > 0:
