@@ -23,6 +23,8 @@ for setting, for_uv in {"FIND_LINKS": "FIND_LINKS", "INDEX_URL": "DEFAULT_INDEX"
         os.environ.setdefault(f"UV_{for_uv}", ",".join(value.split()))
 # uv compiles nothing, so with this set each of the tests' many processes would compile torch again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Sessions share the cores, so torch's idle threads must sleep rather than spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 PYTEST = ["pytest", "pytest-asyncio", "hypothesis"]
 TEST_TOOLS = [
@@ -34,9 +36,9 @@ TEST_TOOLS = [
 CLIENTS = "tests-integration/server/tools"
 RAY = "tests-integration/split/ray"
 SUITES = {  # The longest first. The two that ignore folders take whatever is added later.
-    "server": f"tests-integration/server --ignore {CLIENTS}",
-    "core": "packages/core --ignore packages/core/tests/models",
     "integration": "tests-integration --ignore tests-integration/server --ignore tests-integration/split",
+    "core": "packages/core --ignore packages/core/tests/models",
+    "server": f"tests-integration/server --ignore {CLIENTS}",
     "split": f"tests-integration/split --ignore {RAY}",
     "models": "packages/core/tests/models",
 }
