@@ -136,7 +136,9 @@ def neon(session):
 def kernels(session):
     """The CUDA kernels with no GPU: in Triton's interpreter, and compiled for sm_80 and sm_90."""
     install_torch(session)
-    session.install(*packages.wheels("core"), *PYTEST, "triton>=3.6,<3.10", "nvidia-cuda-nvrtc-cu12")
+    session.install(
+        *packages.wheels("core"), *PYTEST, "pillow", "triton>=3.6,<3.10", "nvidia-cuda-nvrtc-cu12"
+    )
     pytest(session, "gpu/tests", *session.posargs)
     session.run("python", "gpu/compile.py")
 

@@ -134,3 +134,27 @@ def test_a_draft_model_fits_beside_a_full_cache(start, tmp_path, compiled):
         llm.generate([[1, 2, 3]], params(200))
         assert llm._frontend.stats.speculative_drafted_tokens
         assert compiled() == before
+
+
+@pytest.mark.parametrize(
+    ("case", "widths"),
+    # A narrow model meets its largest tiles only where a captured step has cuBLAS instead.
+    [("qwen2_vl", (4096, 14336, 32, 8)), ("llava", (768, 1536, 6, 2))],
+)
+def test_steps_with_images_fit_and_neither_compile_nor_wait(case, widths, tmp_path, hollow, compiled):
+    from seeing_models import noise, user, write_model
+
+    write_model(tmp_path, case)
+    config = json.loads((file := tmp_path / "config.json").read_text())
+    names = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    config["text_config"] |= dict(zip(names, widths, strict=True), head_dim=128, max_position_embeddings=8192)
+    if case == "qwen2_vl":
+        config["text_config"]["rope_parameters"]["mrope_section"] = [16, 24, 24]
+        config["vision_config"]["hidden_size"] = widths[0]
+    file.write_text(json.dumps(config))
+    with LLM(tmp_path, device="cuda", dtype="bfloat16", load_format="random") as llm:
+        before = compiled(), hollow.stalls
+        for length in (0, 1, 37, 150, 611, 1500, 3000):
+            done = llm.chat([user(noise(24, 16, seed=length), "a" * length)], params(2))
+            assert done.finish_reason == "length"
+        assert (compiled(), hollow.stalls) == before

@@ -113,6 +113,9 @@ class Runner:
         passes, with_images = self.variants.choose(self._token_rows), None
         if self.images:
             positions, with_images = self.images.arrange(passes.model, batch, positions)
+        if with_images and self._backend.warms_up:  # Only the buckets' kernels have been compiled.
+            tokens = self._backend.bucket(tokens, len(self._ids)) or tokens
+            positions = np.pad(positions, (0, tokens - len(positions)))
         self._backend.put(positions, self._positions)
         self.cache.plan(spans)
         if with_images:

@@ -10,6 +10,7 @@ from torch import Tensor
 from octavo.engine.batch import Batch
 from octavo.models.decoder import Decoder
 from octavo.models.model import Model
+from octavo_backend import Backend
 from octavo_protocol import PromptImage
 
 
@@ -37,9 +38,9 @@ class ImageRows:
         firsts = np.cumsum([0, *batch.counts])
         rows = [firsts[image.span] + image.places for image in batch.images]
         features = [image.features for image in batch.images]
-        device = model.backend.device
-        where, values = (torch.from_numpy(np.concatenate(parts)).to(device) for parts in (rows, features))
-        model = replace(model, image_rows=(where, values))
+        where = _sent(model.backend, np.concatenate(rows).astype(np.int32))
+        values = _sent(model.backend, np.concatenate(features).view(np.int32)).view(torch.float32)
+        model = replace(model, image_rows=(where.long(), values))
         if not self._sections:
             return positions, model
         axes = np.tile(positions, (3, 1))
@@ -63,8 +64,15 @@ class ImageRows:
         """A row for each token. Its values are copied from the model's table, so text keeps its bits."""
         (table,) = model.ropes
         axis_of_column = np.tile(np.arange(3).repeat(self._sections or []), 2)
-        index = np.ascontiguousarray(axes.T[:, axis_of_column], np.int64)
-        return table.gather(0, torch.from_numpy(index).to(table.device))
+        index = np.ascontiguousarray(axes.T[:, axis_of_column], np.int32)
+        return table.gather(0, _sent(model.backend, index).long())
+
+
+def _sent(backend: Backend, values: NDArray[np.int32]) -> Tensor:
+    """Unlike `Tensor.to`, this does not wait for the step that is running."""
+    out = torch.empty(values.shape, dtype=torch.int32, device=backend.device)
+    backend.put(values.ravel(), out.view(-1))
+    return out
 
 
 def _saved(image: PromptImage) -> int:
