@@ -56,6 +56,12 @@ def _cache_bytes(setting: int | None, one_context: int, least: int, memory: Memo
         )
     # A tiny model's blocks are so small that the default size would hold millions of them.
     size = setting or min(memory.default_cache_bytes(one_context), max(one_context, least << 17))
+    if size < least and not setting:
+        raise OctavoError(
+            ErrorCode.RESOURCE_EXHAUSTED,
+            f"the weights and the largest step leave {size:,} bytes for the KV cache, and one block needs "
+            f"{least:,}. Free some memory, lower --max-batch-tokens or --max-running, or use --quantize.",
+        )
     if size < least:
         raise OctavoError.invalid(
             f"a KV cache of {size:,} bytes is less than one block of {least:,}. Raise --kv-cache-size.",
