@@ -1,13 +1,13 @@
 """Stands in for a GPU, so that all of the cuda backend runs on a machine with none.
 
-It replaces torch.cuda and the driver, and nothing of Octavo. Everything happens at once and in order, so
-it cannot show a race, a speed, or what real tensor cores round.
+It replaces torch.cuda, NCCL and the driver, and nothing of Octavo. Everything happens at once and in
+order, so it cannot show a race, a speed, or what real tensor cores round.
 """
 
 import os
 import sys
 
-from simulator import driver, torch_cuda
+from simulator import driver, nccl, torch_cuda
 from simulator.state import state
 
 
@@ -21,6 +21,7 @@ def install(interpret: bool = True) -> None:
         interpreter.install()
     torch_cuda.install()
     driver.install()
+    nccl.install()
 
 
 def install_hollow() -> None:

@@ -83,8 +83,11 @@ def _empty(op, *arguments, device=None, pin_memory=None, **options):
 
 
 def _copy(source, target, non_blocking=False):
-    assert state.capturing is None, "a captured step called copy_"
     on_host = next((x for x in (source, target) if not is_on_card(x)), None)
+    if state.capturing:
+        assert state.records_torch and on_host is None, "a captured step called copy_"
+        enqueue(torch.Tensor.copy_, target, source)
+        return target
     if on_host is not None and not (non_blocking and hasattr(on_host.untyped_storage(), "pinned")):
         state.wait()
     elif on_host is target and not state.hollow:  # Until somebody waits, the host sees other bytes.
@@ -103,9 +106,13 @@ def _is_sized(out):
 
 def _any(op, *arguments, **options):
     name, out = op.overloadpacket.__name__, options.get("out")
-    if op is aten.mm.out and state.capturing:
-        enqueue(lambda a, b, out: op(a, b, out=out), *arguments, out)
+    if state.capturing and (op is aten.mm.out or (op is aten.add.out and state.records_torch)):
+        del options["out"]  # A graph must not keep it alive.
+        enqueue(lambda a, b, out: op(a, b, **options, out=out), *arguments, out)
         return out
+    if state.capturing and op is aten.zero_.default and state.records_torch:
+        enqueue(op, *arguments)
+        return arguments[0]
     assert state.capturing is None, f"a captured step called {op}"
     lists = [x if isinstance(x, list | tuple) else [x] for x in (*arguments, *options.values())]
     given = [x for x in itertools.chain(*lists) if isinstance(x, torch.Tensor)]

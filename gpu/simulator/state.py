@@ -23,6 +23,8 @@ class State:
     total_bytes: int = 1 << 30
     hollow: bool = False
     """Tensors have shapes and take their share of the card, but hold nothing. No kernel runs."""
+    records_torch: bool = False
+    """Whether a capture takes the ops of torch that a sum over ranks needs. One rank must do without."""
     stalls: int = 0
     """How often the host has waited for all that it had sent, and not for one event."""
     arriving: list = field(default_factory=list)

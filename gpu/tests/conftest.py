@@ -3,6 +3,7 @@
 The simulator is slow, so there the tests marked `long` run only with --long.
 """
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -17,6 +18,13 @@ sys.path += [
 ]  # For their models.
 make_checkpoint = runpy.run_path(CORE_TESTS / "conftest.py")["make_checkpoint"]
 SIMULATED = not torch.cuda.is_available()
+_IN_EACH_RANK = """
+import sys
+if "octavo.engine.parallel.rank" in sys.orig_argv:
+    import simulator
+    vars(simulator.state).update({})
+    simulator.install()
+"""
 
 if SIMULATED:
     import simulator
@@ -81,6 +89,27 @@ def compiled():
     with knobs.runtime.scope():
         knobs.runtime.jit_post_compile_hook = lambda **facts: seen.append(facts["repr"])
         yield lambda: len(seen)
+
+
+@pytest.fixture
+def cards(monkeypatch, tmp_path):
+    """Asks for so many. Simulated ones are like this process's own, but for `others`."""
+
+    def ask(count, **others):
+        if not SIMULATED:
+            if torch.cuda.device_count() < count:
+                pytest.skip(f"needs {count} cards")
+            return
+        state = simulator.state
+        monkeypatch.setattr(state, "records_torch", True)
+        alike = {name: getattr(state, name) for name in ("card", "total_bytes", "hollow", "records_torch")}
+        (site := tmp_path / "site").mkdir(exist_ok=True)
+        (site / "sitecustomize.py").write_text(_IN_EACH_RANK.format(alike | others))
+        paths = [site, Path(__file__).parents[1], os.environ.get("PYTHONPATH")]
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, filter(None, paths))))
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+
+    return ask
 
 
 @pytest.fixture(autouse=True)

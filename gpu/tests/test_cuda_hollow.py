@@ -45,8 +45,8 @@ def adapter(folder, rank, modules=WIDTHS):
     tensors = {
         f"base_model.model.model.layers.{layer}.{module}.lora_{side}.weight": torch.zeros(shape).bfloat16()
         for layer in range(2)
-        for module in modules
-        for side, shape in {"A": (rank, 4096), "B": (WIDTHS[module], rank)}.items()
+        for module, width in modules.items()
+        for side, shape in {"A": (rank, 4096), "B": (width, rank)}.items()
     }
     save_file(tensors, folder / "adapter_model.safetensors")
     return folder
@@ -80,6 +80,8 @@ def test_the_cache_fills_the_card_and_serving_neither_fails_nor_compiles_nor_wai
 def test_what_does_not_fit_is_refused_with_the_ways_out(start, hollow):
     with pytest.raises(OctavoError, match=r"a step of 131,072 tokens needs more than .* --max-batch-tokens"):
         start(max_batch_tokens=1 << 17)
+    with pytest.raises(OctavoError, match=r"leave 0 bytes for the KV cache, .* lower --max-batch-tokens"):
+        start(max_batch_tokens=21_000)
     with pytest.raises(OctavoError, match=r"kv_cache_size is 6,442,450,944 bytes and .* are free"):
         start(kv_cache_size=6 * GIB)
     for hollow.total_bytes, more in (3 * GIB, ", and more while they load,"), (2 * GIB, ""):
@@ -88,7 +90,7 @@ def test_what_does_not_fit_is_refused_with_the_ways_out(start, hollow):
 
 
 def test_adapters_compile_as_they_load(start, tmp_path, compiled):
-    with start(lora={"a": adapter(tmp_path / "a", 16, ["self_attn.q_proj"])}) as llm:
+    with start(lora={"a": adapter(tmp_path / "a", 16, {"self_attn.q_proj": 4096})}) as llm:
         before = compiled()
         serve_every_size(llm, lora="a")
         assert compiled() == before
@@ -158,3 +160,52 @@ def test_steps_with_images_fit_and_neither_compile_nor_wait(case, widths, tmp_pa
             done = llm.chat([user(noise(24, 16, seed=length), "a" * length)], params(2))
             assert done.finish_reason == "length"
         assert (compiled(), hollow.stalls) == before
+
+
+@pytest.mark.parametrize(
+    "kind", ["pipeline_parallel", pytest.param("tensor_parallel", marks=pytest.mark.long)]
+)
+def test_ranks_take_and_drop_adapters_while_they_serve(kind, cards, start, tmp_path, compiled):
+    cards(2)
+    with start(**{kind: 2}, lora={"a": adapter(tmp_path / "a", 16, {"self_attn.q_proj": 4096})}) as llm:
+        before = compiled()
+        serve_every_size(llm, lora="a")
+        assert compiled() == before
+        streams = [llm.stream([user], params(4000)) for user in range(4)]
+        for stream in streams:
+            next(stream)
+        llm.load_lora("b", adapter(tmp_path / "b", 40))
+        before = compiled()
+        llm.unload_lora("a")
+        for stream in streams:
+            stream.close()
+        serve_every_size(llm, lora="b")
+        assert compiled() == before
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["pipeline_parallel", "tensor_parallel"])
+def test_a_step_that_only_another_rank_has_no_room_for_is_refused(kind, cards, start):
+    cards(2, total_bytes=3 * GIB)
+    with pytest.raises(OctavoError, match=r"a step of 32,768 tokens needs more than .* --max-batch-tokens"):
+        start(**{kind: 2}, max_batch_tokens=1 << 15)
+
+
+@pytest.mark.long
+def test_a_pipeline_refuses_an_adapter_whose_step_does_not_fit(cards, start, tmp_path):
+    cards(2)
+    with start(pipeline_parallel=2, quantize="int8", max_batch_tokens=8192) as llm:
+        with pytest.raises(OctavoError, match="a step with this adapter needs more memory"):
+            llm.load_lora("a", adapter(tmp_path / "a", 8))
+        serve_every_size(llm)
+
+
+@pytest.mark.long
+def test_tensor_ranks_end_if_one_runs_out_of_memory_with_an_adapter(cards, start, tmp_path):
+    cards(2, total_bytes=6 * GIB)
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"intermediate_size": 1 << 16}))
+    folder = adapter(tmp_path / "a", 8, {"mlp.up_proj": 1 << 16})
+    with start(tensor_parallel=2, quantize="int8", max_batch_tokens=8192) as llm:
+        for attempt in lambda: llm.load_lora("a", folder), lambda: serve_every_size(llm):
+            with pytest.raises(OctavoError, match="rank 1 ran out of memory in a step with the new adapter"):
+                attempt()

@@ -22,14 +22,23 @@ class Engine:
         self.runner = runner
         self._depth = depth
         self._pending: deque[Callable[[], list[Score]]] = deque()
+        self._changes: deque[Callable[[], None]] = deque()
 
     def add(self, submit: Submit, guides: Iterable[Guide] = ()) -> Sequence:
         return self.scheduler.add(submit, guides)
 
+    def when_settled(self, change: Callable[[], None]) -> None:
+        """The next step ends with nothing in flight, and then makes this change to the runner."""
+        self._changes.append(change)
+
     def step(self) -> list[Update]:
         batch = self.scheduler.schedule()
         updates = self._start(batch) if batch else []
-        return updates + self._settle(keep=self._depth - 1 if batch else max(len(self._pending) - 1, 0))
+        keep = self._depth - 1 if batch else max(len(self._pending) - 1, 0)
+        updates += self._settle(0 if self._changes else keep)
+        while self._changes:
+            self._changes.popleft()()
+        return updates
 
     def _start(self, batch: Batch) -> list[Update]:
         updates: list[Update] = []

@@ -25,6 +25,7 @@ class Maintenance:
         self._scheduler = engine.scheduler
         self._settings = settings
         self._runner = engine.runner
+        self._when_settled = engine.when_settled
         self._inbox = inbox
         self._deliver = deliver
 
@@ -36,8 +37,8 @@ class Maintenance:
             self._deliver(Done(order.key, lora.digest))
 
         def read() -> None:
-            work = partial(install, read_lora(order.folder))
-            self._inbox.put([Call(partial(self._attempt, order.key, work))])
+            work = partial(self._attempt, order.key, partial(install, read_lora(order.folder)))
+            self._inbox.put([Call(partial(self._when_settled, work))])
 
         threading.Thread(
             target=self._attempt, args=(order.key, read), name="octavo-lora", daemon=True

@@ -159,19 +159,29 @@ class Runner:
 
     def load_adapter(self, key: int, lora: Lora, only_largest: bool = False) -> None:
         """Its largest step is tried now. So are the others, if it changes new modules: those may compile."""
-        self.variants.load(key, lora)
+        self.install_adapter(key, lora)
         if not self._backend.warms_up:
             return
+        if not self.try_adapters(only_largest or lora.matrices.keys() <= self._warm_modules):
+            self.drop_adapter(key)
+            raise no_room("a step with this adapter needs more memory than is free")
+        self._warm_modules.update(lora.matrices)
+
+    def install_adapter(self, key: int, lora: Lora) -> None:
+        self.variants.load(key, lora)
+
+    def try_adapters(self, only_largest: bool) -> bool:
+        """Whether a step with them fits."""
         with contextlib.suppress(torch.OutOfMemoryError):
-            self._capture(self.variants.adapted, only_largest or lora.matrices.keys() <= self._warm_modules)
-            if self._backend.free_memory():
-                self._warm_modules.update(lora.matrices)
-                return
-        self.variants.drop(key)
-        raise no_room("a step with this adapter needs more memory than is free")
+            self._capture_adapted(only_largest)
+            return self._backend.free_memory() > 0
+        return False
 
     def drop_adapter(self, key: int) -> None:
         self.variants.drop(key)
+
+    def _capture_adapted(self, only_largest: bool) -> None:
+        self._capture(self.variants.adapted, only_largest)
 
     def _capture(self, passes: _Passes, only_largest: bool) -> Tensor:
         """Returns the most logits that a step can have."""

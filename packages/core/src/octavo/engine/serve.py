@@ -128,7 +128,7 @@ def _apply(
         case LoadAdapter():
             maintenance.load_adapter(command)
         case DropAdapter(key):
-            engine.runner.drop_adapter(key)
+            engine.when_settled(partial(engine.runner.drop_adapter, key))
         case UpdateWeights():
             maintenance.update_weights(command)
         case Call(action):

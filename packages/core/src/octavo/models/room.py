@@ -1,4 +1,4 @@
-"""Whether weights fit in a device's memory."""
+"""Whether weights and steps fit in a device's memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,3 +24,17 @@ def room_for_weights(needed: int, backend: Backend, cure: str, whose: str = "the
         yield
     except torch.OutOfMemoryError:
         raise refusal(", and more while they load,") from None
+
+
+@contextmanager
+def room_for_step(tokens: int, backend: Backend) -> Iterator[None]:
+    """Try it inside."""
+    free = backend.free_memory()
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise OctavoError(
+            ErrorCode.RESOURCE_EXHAUSTED,
+            f"a step of {tokens:,} tokens needs more than the {free:,} bytes that are free "
+            "beside the weights. Lower --max-batch-tokens or --max-running, or use --quantize.",
+        ) from None

@@ -97,6 +97,27 @@ class Ranks:
             yield
         _results(answers)
 
+    @contextlib.contextmanager
+    def all_step(self, method: str, *arguments: Any) -> Iterator[list[Future[Any]]]:
+        """`all_do`, for work in which ranks meet. If one fails all end, or the others would wait for it."""
+
+        def end_on(error: BaseException | None) -> None:
+            if isinstance(error, OctavoError):
+                self.watch.fail(error.info)
+            elif error:
+                self.watch.fail(ErrorInfo(code=ErrorCode.INTERNAL, message=f"the engine failed: {error!r}"))
+
+        answers = self.ask(method, dict.fromkeys(self.others, arguments))
+        for answer in answers:
+            answer.add_done_callback(lambda done: end_on(done.exception()))
+        try:
+            with self.watch.blaming():
+                yield answers
+        except Exception as error:
+            end_on(error)
+            raise
+        _results(answers)
+
     def _prepare(self, folder: Path, on_wait: Callable[[], None]) -> None:
         orders = {}
         for rank, started in self._started.items():

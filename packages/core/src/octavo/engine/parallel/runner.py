@@ -38,12 +38,11 @@ class ParallelRunner(StageRunner):
             super().__init__(model, info, groups, place)
         self._ranks = ranks
         self._queued: deque[tuple[Batch, NDArray[np.int32]]] = deque()
-        self._unloading: list[tuple[int, int]] = []  # Each adapter's key, and the last step that may use it.
         self._next_ids = torch.zeros_like(self._ids)
         self.storage = RanksStorage(ranks, self.cache, info.kv_layout)
 
     def warm_up(self, only_largest: bool = False) -> None:
-        with self._ranks.all_do("warm_up", only_largest):
+        with self._ranks.all_step("warm_up", only_largest):
             super().warm_up(only_largest)
 
     def forward(self, batch: Batch) -> None:
@@ -71,8 +70,6 @@ class ParallelRunner(StageRunner):
         with self._ranks.watch.blaming():
             self._ranks.beside.send(Order("step", step))
             self.run(*step)
-        while self._unloading and self._unloading[0][1] <= step[0].step:
-            self._drop_now(self._unloading.pop(0)[0])
         return super().readouts(batch, masks)
 
     def logits(self, places: list[int]) -> Tensor:
@@ -80,21 +77,21 @@ class ParallelRunner(StageRunner):
             self._ranks.beside.send(Order("logits", (places,)))
             return super().logits(places)
 
-    def load_adapter(self, key: int, lora: Lora, only_largest: bool = False) -> None:
+    # The rest need an empty pipeline: a rank may be unable to answer until what it sent is received.
+
+    def install_adapter(self, key: int, lora: Lora) -> None:
         try:
-            with self._ranks.all_do("load_adapter", key, lora):
-                super().load_adapter(key, lora)
+            with self._ranks.all_do("install_adapter", key, lora):
+                super().install_adapter(key, lora)
         except OctavoError:
-            self._drop_now(key)
+            self.drop_adapter(key)
             raise
 
-    def drop_adapter(self, key: int) -> None:
-        # An aborted request's step still fills blocks that are named for the adapter.
-        if self._queued:
-            self._unloading.append((key, self._queued[-1][0].step))
-        else:
-            self._drop_now(key)
+    def try_adapters(self, only_largest: bool) -> bool:
+        with self._ranks.all_step("try_adapters", only_largest) as others:
+            fits = super().try_adapters(only_largest)
+        return fits and all(answer.result() for answer in others)
 
-    def _drop_now(self, key: int) -> None:
+    def drop_adapter(self, key: int) -> None:
         with self._ranks.all_do("drop_adapter", key):
             super().drop_adapter(key)

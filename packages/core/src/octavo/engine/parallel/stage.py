@@ -5,17 +5,20 @@ from datetime import timedelta
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from octavo.engine.batch import Batch
 from octavo.engine.messages import EngineInfo
 from octavo.engine.runner import Runner
+from octavo.models.adapted import no_room
 from octavo.models.groups import LayerGroups
 from octavo.models.lora import Lora
 from octavo.models.parallel.cuts import cut_lora
 from octavo.models.parallel.decoder import ShardDecoder
 from octavo.models.parallel.shard import Shard
+from octavo.models.room import room_for_step
 from octavo_backend import Backend, Group, Meeting
 from octavo_protocol import KVLayout
 
@@ -66,19 +69,39 @@ class StageRunner(Runner):
         self._incoming, self._shard, self._along = model.incoming, shard, place.along
 
     def run(self, batch: Batch, ids: NDArray[np.int32] | None = None) -> None:
-        tokens, stage = sum(batch.counts), self._shard.stage
-        if self._along and stage:
-            self._along.receive(self._incoming[:tokens], stage - 1)
+        tokens = sum(batch.counts)
+        self._receive(tokens)
         super().run(batch, ids)
-        if self._along and not self._shard.is_last:
-            self._along.send(self.hidden[:tokens], stage + 1)
+        self._send(tokens)
 
     def warm_up(self, only_largest: bool = False) -> None:
-        if self._shard.is_last:
-            super().warm_up(only_largest)
-        else:
-            self._capture_body(self.variants.plain, only_largest)
+        with room_for_step(len(self._ids), self._backend):
+            if self._shard.is_last:
+                super().warm_up(only_largest)
+            else:
+                self._capture_body(self.variants.plain, only_largest)
+        # NCCL connects two ranks at their first exchange, and takes memory for it.
+        self._receive(1)
+        self._send(1)
 
-    def load_adapter(self, key: int, lora: Lora, only_largest: bool = False) -> None:
-        """With no warm-up: if one rank refused the adapter, the others would wait for it in a collective."""
-        self.variants.load(key, cut_lora(lora, self._shard))
+    def install_adapter(self, key: int, lora: Lora) -> None:
+        super().install_adapter(key, cut_lora(lora, self._shard))
+
+    def _capture_adapted(self, only_largest: bool) -> None:
+        capture = self._capture if self._shard.is_last else self._capture_body
+        try:
+            capture(self.variants.adapted, only_largest)
+        except torch.OutOfMemoryError:
+            if self._shard.width == 1:
+                raise
+            # This is past refusing: the stage's other ranks wait in a sum.
+            problem = f"rank {self._shard.rank} ran out of memory in a step with the new adapter"
+            raise no_room(problem) from None
+
+    def _receive(self, tokens: int) -> None:
+        if self._along and self._shard.stage:
+            self._along.receive(self._incoming[:tokens], self._shard.stage - 1)
+
+    def _send(self, tokens: int) -> None:
+        if self._along and not self._shard.is_last:
+            self._along.send(self.hidden[:tokens], self._shard.stage + 1)

@@ -59,6 +59,10 @@ class Watch:
             raise
         self.check()
 
+    def fail(self, error: ErrorInfo) -> None:
+        if self._end(error):
+            self._on_failure(error)
+
     def close(self) -> None:
         self._end(ErrorInfo(code=ErrorCode.UNAVAILABLE, message="the engine was closed."))
 
@@ -99,8 +103,7 @@ class Watch:
     def _fail(self, rank: int, what: str) -> None:
         started = self._ranks[rank]
         message = f"rank {rank} (process {started.process_id} on {started.host}) {what}."
-        if self._end(error := ErrorInfo(code=ErrorCode.UNAVAILABLE, message=message)):
-            self._on_failure(error)
+        self.fail(ErrorInfo(code=ErrorCode.UNAVAILABLE, message=message))
 
     def _end(self, error: ErrorInfo) -> bool:
         """Returns whether this was the first end."""

@@ -65,8 +65,11 @@ class Worker:
     def logits(self, places: list[int]) -> None:
         self._runner.logits(places)
 
-    def load_adapter(self, key: int, lora: Lora) -> None:
-        self._runner.load_adapter(key, lora)
+    def install_adapter(self, key: int, lora: Lora) -> None:
+        self._runner.install_adapter(key, lora)
+
+    def try_adapters(self, only_largest: bool) -> bool:
+        return self._runner.try_adapters(only_largest)
 
     def drop_adapter(self, key: int) -> None:
         self._runner.drop_adapter(key)
