@@ -112,6 +112,15 @@ def cards(monkeypatch, tmp_path):
     return ask
 
 
+@pytest.fixture
+def free_guesses(monkeypatch):
+    """Or the clock would decide whether there are drafts."""
+    from octavo.engine.speculation import costs, pacer
+
+    monkeypatch.setattr(costs.Costs, "prices", lambda *_: costs.Prices(1, 0, 0, 0, 0, 0))
+    monkeypatch.setattr(pacer, "_LOOKING_SHARE", 1e9)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -10,7 +10,6 @@ from plain_eagle import Head
 from test_families import prompt, scores, their_scores
 from transfer_tools import engine, request, run
 
-from octavo.engine.speculation import costs, pacer
 from octavo_backend.cuda.backend import TritonBackend
 from octavo_protocol import HandOver
 
@@ -66,9 +65,7 @@ def test_new_weights_from_the_card(make_checkpoint, cuda):
     "kind",
     ["draft", "eagle3", *(pytest.param(x, marks=pytest.mark.long) for x in ("smaller vocabulary", "eagle"))],
 )
-def test_speculation_gives_the_same_bits(make_checkpoint, kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(costs.Costs, "prices", lambda *_: costs.Prices(1, 0, 0, 0, 0, 0))  # Guesses are free.
-    monkeypatch.setattr(pacer, "_LOOKING_SHARE", 1e9)
+def test_speculation_gives_the_same_bits(make_checkpoint, kind, tmp_path, monkeypatch, free_guesses):
     folder, model = make_checkpoint(num_hidden_layers=3) if "eagle" in kind else make_checkpoint(**TOY)
     if kind == "smaller vocabulary":
         monkeypatch.setattr("octavo.engine.speculation.load._check_vocabulary", lambda *_: None)

@@ -127,7 +127,7 @@ def test_an_adapter_whose_step_does_not_fit_is_refused(start, tmp_path):
         serve_every_size(llm)
 
 
-def test_a_draft_model_fits_beside_a_full_cache(start, tmp_path, compiled):
+def test_a_draft_model_fits_beside_a_full_cache(start, tmp_path, compiled, free_guesses):
     (draft := tmp_path / "draft").mkdir()
     (draft / "config.json").write_text(json.dumps(shapes.LLAMA_1B | {"num_hidden_layers": 1}))
     with start(speculate=draft) as llm:
