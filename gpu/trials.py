@@ -97,7 +97,7 @@ class Trials:
         first = self._weight(scheme, outputs, inputs)
         copies = 1 if self.toy else min(PAST_THE_CACHE // first.data.nbytes + 1, 32)
         weights = [first, *(self._weight(scheme, outputs, inputs) for _ in range(copies - 1))]
-        x, key, best = self._random(self.rows[-1], inputs), tiles.matmul_key(first), {}
+        x, key, best, verdicts = self._random(self.rows[-1], inputs), tiles.matmul_key(first), {}, {}
         # One tile for all rows, so that every winner agrees with every other.
         expected = matmul.multiply(x, first, Tile(64, 16, 128, 4, 2), gate=gate)
         for rows in self.rows:
@@ -106,13 +106,13 @@ class Trials:
 
             def seconds(tile, rows=rows):
                 def work(index):
-                    return matmul.linear(x[:rows], weights[index], gate, tile)
+                    return matmul.linear(x[:rows], weights[index], verdicts, gate, tile)
 
                 result = timing.seconds(self.ops, work, copies if rows < 1024 else 1)
                 same = torch.equal(work(0), expected[:rows])
                 return (
                     result
-                    if same and (not tile.cublas or matmul.cublas_agrees(x[:rows], first, tile))
+                    if same and (not tile.cublas or matmul.cublas_agrees(x[:rows], first, tile, verdicts))
                     else None
                 )
 

@@ -104,6 +104,8 @@ def test_adapters_compile_as_they_load(start, tmp_path, compiled):
 
 def test_adapters_are_refused_before_they_take_the_memory_of_a_step(start, tmp_path):
     folder, loaded = adapter(tmp_path / "a", 512), []
+    with pytest.raises(OctavoError, match="kv_cache_size"):  # Its trial must not spoil the next one's.
+        start(kv_cache_size=6 * GIB)
     with start() as llm:
         with pytest.raises(OctavoError, match=r"the adapter needs 65,011,712 bytes .* kv_cache_size"):
             for name in map(str, range(40)):

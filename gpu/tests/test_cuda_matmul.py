@@ -89,7 +89,7 @@ def test_experts_with_several_tiles_with_none_and_on_other_ranks(cuda):
 def test_cublas_stands_in_only_where_it_gave_the_same_bits(cuda, agrees, monkeypatch):
     matrix, x, calls = weight(cuda, 32, 32), torch.randn(4, 32).to(cuda.device, BF16), []
     tile = tiles.ruled_tile(matrix, 4)
-    expected = matmul.linear(x, matrix, "silu")
+    expected = matmul.linear(x, matrix, {}, "silu")
 
     def library(a, b, out):
         calls.append(a)
@@ -98,8 +98,8 @@ def test_cublas_stands_in_only_where_it_gave_the_same_bits(cuda, agrees, monkeyp
         return out if agrees else out.add_(1)
 
     monkeypatch.setattr(torch, "mm", library)
-    monkeypatch.setattr(matmul, "_cublas_agrees", {})
-    replay = cuda.capture(lambda: matmul.linear(x, matrix, "silu", tile._replace(cublas=True)))
+    verdicts = {}
+    replay = cuda.capture(lambda: matmul.linear(x, matrix, verdicts, "silu", tile._replace(cublas=True)))
     assert torch.equal(replay(4), expected)
     assert any(a is x for a in calls) == agrees
 

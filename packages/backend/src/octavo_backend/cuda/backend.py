@@ -54,6 +54,7 @@ class TritonBackend(CudaBackend):
         self._spare_bytes = min(total // 16, 1 << 30)
         self._later_bytes = min(total // 32, 1 << 30)  # For adapters that are loaded while serving.
         self._graphs, self._stacks = graphs.Graphs(), weights.Stacks()
+        self._verdicts: matmul.Verdicts = {}
 
     @property
     def kernels(self) -> str:
@@ -158,7 +159,7 @@ class TritonBackend(CudaBackend):
         return weights.embed(ids, _own(weight))
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return matmul.linear(x, _own(weight))
+        return matmul.linear(x, _own(weight), self._verdicts)
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
         tile = tiles.matmul_tile(_own(weight), len(x))
@@ -170,7 +171,7 @@ class TritonBackend(CudaBackend):
         return matmul.multiply(x, stack, tiles.ruled_tile(stack, len(x), stack.count))
 
     def gated_mlp(self, x: Tensor, first: Weight, second: Weight, kind: Activation) -> Tensor:
-        return matmul.linear(matmul.linear(x, _own(first), gate=kind), _own(second))
+        return self.linear(matmul.linear(x, _own(first), self._verdicts, kind), second)
 
     def moe(
         self,

@@ -14,7 +14,8 @@ from octavo_kv_cache.cuda.launch import is_only_loading, launch, only_loading, p
 
 log = logging.getLogger(__name__)
 
-_cublas_agrees: dict[tuple[object, ...], bool] = {}
+Verdicts = dict[tuple[object, ...], bool]
+"""Whether cuBLAS agrees, by shape. A backend has its own, so its trial step counts the test's memory."""
 
 
 class Assignment(NamedTuple):
@@ -26,14 +27,16 @@ class Assignment(NamedTuple):
     top_k: int
 
 
-def linear(x: Tensor, weight: CardWeight, gate: str = "", tile: Tile | None = None) -> Tensor:
+def linear(
+    x: Tensor, weight: CardWeight, verdicts: Verdicts, gate: str = "", tile: Tile | None = None
+) -> Tensor:
     """With a `gate`, the gated activation of the result."""
     tile = tile or tiles.matmul_tile(weight, len(x))
     if not (tile.cublas and weight.bias is None and x.ndim == 2):
         return multiply(x, weight, tile, gate=gate)
     _check_inputs(x, weight)
     x = rowwise.converted(x, weight.dtype)
-    if not cublas_agrees(x, weight, tile):
+    if not cublas_agrees(x, weight, tile, verdicts):
         return multiply(x, weight, tile, gate=gate)
     out = torch.mm(x, weight.data.T, out=x.new_empty(len(x), weight.outputs))
     return gated_act(out, gate) if gate else out
@@ -44,19 +47,19 @@ def gated_act(x: Tensor, kind: str) -> Tensor:
     return rowwise.each(kind, gate, x.new_empty(gate.shape), up)
 
 
-def cublas_agrees(x: Tensor, weight: CardWeight, tile: Tile) -> bool:
+def cublas_agrees(x: Tensor, weight: CardWeight, tile: Tile, verdicts: Verdicts) -> bool:
     """Nothing promises its order of summation, so each shape is tried on random values before a capture."""
     key = (*x.shape, weight.outputs, x.dtype)
     if not x.is_contiguous() or x.storage_offset() or weight.data.storage_offset():
         return False  # It chooses its kernel by alignment too.
-    if key not in _cublas_agrees and is_only_loading():
+    if key not in verdicts and is_only_loading():
         generator = torch.Generator(x.device).manual_seed(0)
         a, b = (torch.empty_like(like).normal_(0, 0.5, generator=generator) for like in (x, weight.data))
         with only_loading(False):
             ours = multiply(a, CardWeight(b, None, weight.outputs, weight.inputs, weight.dtype), tile)
-        _cublas_agrees[key] = torch.equal(ours, torch.mm(a, b.T, out=torch.empty_like(ours)))
-        log.debug("For %s, cuBLAS gives %s bits.", key, "the same" if _cublas_agrees[key] else "other")
-    return _cublas_agrees.get(key, False)
+        verdicts[key] = torch.equal(ours, torch.mm(a, b.T, out=torch.empty_like(ours)))
+        log.debug("For %s, cuBLAS gives %s bits.", key, "the same" if verdicts[key] else "other")
+    return verdicts.get(key, False)
 
 
 def multiply(
