@@ -27,6 +27,7 @@ class State:
     """Whether a capture takes the ops of torch that a sum over ranks needs. One rank must do without."""
     stalls: int = 0
     """How often the host has waited for all that it had sent, and not for one event."""
+    captures: int = 0
     arriving: list = field(default_factory=list)
     """Copies to the host that nobody has waited for."""
     thread: _Thread = field(default_factory=_Thread)

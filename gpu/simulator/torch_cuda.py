@@ -65,6 +65,7 @@ class Graph:
 @contextlib.contextmanager
 def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
     state.wait()
+    state.captures += 1
     cuda_graph._pool, state.thread.graph = pool or memory.Pool(), cuda_graph
     try:
         yield

@@ -102,6 +102,20 @@ def test_adapters_compile_as_they_load(start, tmp_path, compiled):
         assert compiled() == before
 
 
+def test_the_adapters_of_the_settings_are_captured_together_before_serving(start, tmp_path, hollow, compiled):
+    wide, narrow = adapter(tmp_path / "a", 16), adapter(tmp_path / "b", 8, {"self_attn.q_proj": 4096})
+    captures = []
+    for adapters in {"a": wide}, {"a": wide} | dict.fromkeys("bcd", narrow):
+        hollow.captures = 0
+        with start(lora=adapters) as llm:
+            captures.append(hollow.captures)
+            before = compiled(), hollow.stalls
+            serve_every_size(llm, lora="a")
+            assert (compiled(), hollow.stalls) == before
+        gc.collect()
+    assert captures[0] == captures[1] > 0
+
+
 def test_adapters_are_refused_before_they_take_the_memory_of_a_step(start, tmp_path):
     folder, loaded = adapter(tmp_path / "a", 512), []
     with pytest.raises(OctavoError, match="kv_cache_size"):  # Its trial must not spoil the next one's.

@@ -35,12 +35,13 @@ class Adapters:
         name = submit.request.lora or self._default
         return dataclasses.replace(submit, adapter=self._find(name)) if name else submit
 
-    def load(self, key: int, name: str, source: str) -> None:
+    def load(self, key: int, name: str, source: str, more_follow: bool) -> None:
         with self._ledger.lock:
             self._check_new(name)
             self._named[name] = None
         try:
-            self._named[name] = AdapterId(key, self._ledger.order(LoadAdapter(key, find_adapter(source))))
+            order = LoadAdapter(key, find_adapter(source), more_follow)
+            self._named[name] = AdapterId(key, self._ledger.order(order))
         except BaseException:
             del self._named[name]
             raise

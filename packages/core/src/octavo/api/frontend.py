@@ -107,8 +107,8 @@ class Frontend:
             # Reading a vocabulary holds the engine's GIL for a moment: a server spends it before any stream.
             if own_process and self._tokenizer and self._admission.eos_tokens and not self.info.recipe:
                 self._share_vocabulary()
-            for name, folder in adapters:
-                self.load_lora(name, str(folder))
+            for count, (name, folder) in enumerate(adapters, 1):
+                self.load_lora(name, str(folder), more_follow=count < len(adapters))
         except BaseException:
             self.close()
             raise
@@ -193,10 +193,10 @@ class Frontend:
         """Requests submitted after this call find nothing that was cached before it."""
         self._link.send([ResetPrefixCache()])
 
-    def load_lora(self, name: str, source: str) -> None:
+    def load_lora(self, name: str, source: str, more_follow: bool = False) -> None:
         """Waits until requests can name it."""
         self._check_generates("takes no adapters")
-        self.adapters.load(next(self._keys), name, source)
+        self.adapters.load(next(self._keys), name, source, more_follow)
 
     def update_weights(self, source: Weights) -> None:
         """Waits for the open requests. Later ones wait for it."""

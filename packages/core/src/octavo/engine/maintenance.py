@@ -33,7 +33,7 @@ class Maintenance:
         """Steps go on while its files are read."""
 
         def install(lora: Lora) -> None:
-            self._runner.load_adapter(order.key, lora)
+            self._runner.load_adapter(order.key, lora, order.more_follow)
             self._deliver(Done(order.key, lora.digest))
 
         def read() -> None:

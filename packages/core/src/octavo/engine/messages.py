@@ -77,6 +77,8 @@ class ResetPrefixCache:
 class LoadAdapter:
     key: int
     folder: Path
+    more_follow: bool = False
+    """Then it gets no requests before the last has loaded, and steps are captured once for them all."""
 
 
 @dataclass(frozen=True)

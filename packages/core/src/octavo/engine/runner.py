@@ -77,6 +77,7 @@ class Runner:
         record = partial(_Passes, cache=self.cache, ids=self._ids, positions=self._positions)
         self.variants = Variants(model, info, record)
         self._warm_modules: set[str] = set()
+        self._untried_modules: set[str] = set()
         self.hidden = torch.empty(0)
         self.logit_rows = min(backend.logit_rows(info.vocab_size), info.max_batch_tokens)
 
@@ -157,15 +158,19 @@ class Runner:
         self._backend.take(self.hidden, chosen, *head.buffers)
         return head(len(places))
 
-    def load_adapter(self, key: int, lora: Lora, only_largest: bool = False) -> None:
-        """Its largest step is tried now. So are the others, if it changes new modules: those may compile."""
+    def load_adapter(
+        self, key: int, lora: Lora, more_follow: bool = False, only_largest: bool = False
+    ) -> None:
+        """The largest step is tried now. So are the others, if new modules change: those may compile."""
         self.install_adapter(key, lora)
-        if not self._backend.warms_up:
+        self._untried_modules.update(lora.matrices)
+        if more_follow or not self._backend.warms_up:
             return
-        if not self.try_adapters(only_largest or lora.matrices.keys() <= self._warm_modules):
+        modules, self._untried_modules = self._untried_modules, set()
+        if not self.try_adapters(only_largest or modules <= self._warm_modules):
             self.drop_adapter(key)
             raise no_room("a step with this adapter needs more memory than is free")
-        self._warm_modules.update(lora.matrices)
+        self._warm_modules |= modules
 
     def install_adapter(self, key: int, lora: Lora) -> None:
         self.variants.load(key, lora)

@@ -22,6 +22,7 @@ def trial_step(
     with room_for_step(info.max_batch_tokens, backend):
         runner = new_runner(info)
         runner.warm_up(only_largest=True)
-    for key, folder in enumerate(adapters):
-        runner.load_adapter(key, read_lora(folder), only_largest=True)
+    folders = list(adapters)
+    for key, folder in enumerate(folders, 1):
+        runner.load_adapter(key, read_lora(folder), more_follow=key < len(folders), only_largest=True)
     yield
