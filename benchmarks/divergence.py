@@ -37,6 +37,8 @@ class RoundsItsInput(Weight):
 
 
 class LikeCuda(Backend):
+    mixes_bits = False
+
     def quantize(self, matrix: Tensor, scheme: Scheme) -> Quantized:
         if scheme == "fp8":
             return round_to_nearest(matrix, scheme)

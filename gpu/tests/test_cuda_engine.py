@@ -34,6 +34,20 @@ def test_right_and_exact_and_nothing_compiles_while_serving(toy, compiled):
     assert list(map(bits, together)) == list(map(bits, alone))
 
 
+def test_int4_leaves_8_bits_to_the_queries_and_keys_beside_the_values(make_checkpoint, cuda):
+    # With one group a row, int8 would round its input too.
+    wide = TOY | {"hidden_size": 128, "intermediate_size": 128}
+    folder, model = make_checkpoint(**wide, num_hidden_layers=1, tie_word_embeddings=False)
+    rounded = copy.deepcopy(model)
+    for name, module in rounded.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            scheme = "int4" if name.endswith(("o_proj", "gate_proj", "up_proj")) else "int8"
+            module.weight.data = cuda.quantize(module.weight.data, scheme).widen()
+    with start(folder, quantize="int4", max_batch_tokens=4) as llm:
+        (done,) = llm.generate([prompt(4)], params(1))
+    assert (scores(done) - their_scores(rounded, done)).abs().max() < 1e-4
+
+
 def test_an_old_card_is_refused(toy, simulated, monkeypatch):
     if not simulated:
         pytest.skip("needs the simulator")

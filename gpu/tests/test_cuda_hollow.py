@@ -3,6 +3,7 @@
 import gc
 import json
 import random
+from contextlib import contextmanager
 
 import pytest
 import shapes
@@ -11,6 +12,7 @@ from engine_tools import params
 from safetensors.torch import save_file
 
 from octavo import LLM, OctavoError
+from octavo.engine import loading
 from octavo_kv_cache.cuda.launch import card
 
 CONFIG = shapes.LLAMA_8B | {"num_hidden_layers": 2}
@@ -87,6 +89,23 @@ def test_what_does_not_fit_is_refused_with_the_ways_out(start, hollow):
     for hollow.total_bytes, more in (3 * GIB, ", and more while they load,"), (2 * GIB, ""):
         with pytest.raises(OctavoError, match=rf"the weights need 2,97[\d,]+ bytes{more} and .* --quantize"):
             start()
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "fp8", "int4"])
+def test_the_bytes_that_weights_are_said_to_need_are_what_they_take(start, hollow, monkeypatch, quantize):
+    room, ratios = loading.room_for_weights, []
+
+    @contextmanager
+    def watch(needed, *rest):
+        gc.collect()
+        free = hollow.torch.cuda.mem_get_info()[0]
+        with room(needed, *rest):
+            yield
+        ratios.append(needed / (free - hollow.torch.cuda.mem_get_info()[0]))
+
+    monkeypatch.setattr(loading, "room_for_weights", watch)
+    start(quantize=quantize, max_batch_tokens=1).close()
+    assert ratios == [pytest.approx(0.9975, abs=0.0025)]  # It must not refuse a model that fits.
 
 
 def test_adapters_compile_as_they_load(start, tmp_path, compiled):

@@ -94,6 +94,8 @@ class Backend:
     """What Ray calls one such device."""
     quantizations: ClassVar[tuple[Scheme, ...]] = ("int8", "int4", "fp8")
     """The schemes that `quantize` takes."""
+    mixes_bits: ClassVar[bool] = True
+    """Whether parts of 4 bits stay so small in a weight that also has parts of 8. If not, all get 8."""
     kv_cache_dtypes: ClassVar[tuple[Literal["int8", "fp8"], ...]] = ("int8", "fp8")
     """The 8-bit caches that `allocate` makes. A class with its own `allocate` has none unless it says so."""
 

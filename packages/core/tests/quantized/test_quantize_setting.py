@@ -27,7 +27,7 @@ def test_agrees_with_transformers_on_the_widened_weights(source, tmp_path, model
         if (
             matrix.ndim == 2
             and "gate." not in name
-            and (own := scheme_for(name.removesuffix(".weight"), spec, scheme))
+            and (own := scheme_for(name.removesuffix(".weight"), spec, scheme, backend))
         ):
             wide[name] = backend.quantize(matrix, own).widen()
     theirs = oracle(plain.save(tmp_path, wide))

@@ -23,6 +23,7 @@ class CudaBackend(Backend):
     collectives = "nccl"
     visible_devices = "CUDA_VISIBLE_DEVICES"
     ray_resource = "GPU"
+    mixes_bits = False
     kv_cache_dtypes = ("fp8",)
 
     def __new__(cls, threads: int | None = None) -> "CudaBackend":

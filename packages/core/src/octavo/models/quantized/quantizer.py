@@ -12,25 +12,34 @@ from octavo_protocol import ErrorCode, OctavoError
 
 Matrix = Tensor | Quantized
 
-_BITS = {"int8": 8, "fp8": 8, "int4": 4.5}
+_SCALE_BITS = 16
 
 log = logging.getLogger(__name__)
 
 
-def scheme_for(module: str, spec: DecoderSpec, scheme: Scheme) -> Scheme | None:
+def scheme_for(module: str, spec: DecoderSpec, scheme: Scheme, backend: Backend) -> Scheme | None:
     """What a module, by its name in the checkpoint, gets under that setting. Routers never come here."""
     if module == spec.names.embedding and not spec.tied_embeddings:
         return None  # A token reads one row of it.
-    return "int8" if scheme == "int4" and module.endswith(_sensitive(spec)) else scheme
+    return "int8" if scheme == "int4" and module.endswith(tuple(_sensitive(spec, backend))) else scheme
 
 
-def _sensitive(spec: DecoderSpec) -> tuple[str, ...]:
-    """The few matrices that would cause most of the divergence at 4 bits."""
-    names, count = spec.names, len(spec.layers)
+def _sensitive(spec: DecoderSpec, backend: Backend) -> dict[str, int]:
+    """The few matrices that would cause most of the divergence at 4 bits, and the weights under each name."""
+    names, count, hidden = spec.names, len(spec.layers), spec.hidden_size
+    sizes = {names.embedding: 0, names.head: spec.vocab_size * hidden}
     # An early MLP writes a model's few huge activations, and the last one takes them out again.
-    layers = [*range(min(count // 4, 4)), count - 1]
-    mlps = (f"{names.layer.format(index)}.{names.mlp_out}" for index in layers)
-    return names.embedding, names.head, "kv_b_proj", *names.qkv[2:], *mlps
+    for index in *range(min(count // 4, 4)), count - 1:
+        dense_size = 0 if spec.layers[index].experts else spec.mlp_size
+        sizes[f"{names.layer.format(index)}.{names.mlp_out}"] = hidden * dense_size
+    if latent := spec.latent:
+        sizes["kv_b_proj"] = count * spec.heads * (latent.key_size + latent.value_size) * latent.kv_rank
+    elif len(names.qkv) == 3:
+        (query, key, value), head = names.qkv, count * spec.head_size * hidden
+        sizes[value] = spec.kv_heads * head
+        if not backend.mixes_bits:  # Fused with the values, they take the room of 8 bits anyway.
+            sizes |= {query: spec.heads * head, key: spec.kv_heads * head}
+    return sizes
 
 
 class Quantizer:
@@ -42,7 +51,9 @@ class Quantizer:
         self._said: set[str] = set()
 
     def narrow(self, backend: Backend, module: str, matrix: Matrix) -> Matrix:
-        scheme = scheme_for(module, self._spec, self.scheme) if self.scheme and self._spec else self.scheme
+        scheme = self.scheme
+        if scheme and self._spec:
+            scheme = scheme_for(module, self._spec, scheme, backend)
         return backend.quantize(matrix, scheme) if scheme and isinstance(matrix, Tensor) else matrix
 
     def widen(self, matrix: Matrix, reason: str) -> Tensor:
@@ -68,10 +79,12 @@ class Quantizer:
             return min(wide, sum(stored.values()))
         if not self.scheme or _widens(backend, self.scheme):
             return wide
-        head = spec.vocab_size * spec.hidden_size
-        embedding = 0 if spec.tied_embeddings else head
-        layers = spec.parameters - head - embedding
-        return embedding * dtype.itemsize + head + int(layers * _BITS[self.scheme] / 8)
+        embedding = 0 if spec.tied_embeddings else spec.vocab_size * spec.hidden_size
+        sensitive = sum(_sensitive(spec, backend).values()) if self.scheme == "int4" else 0
+        narrow = (spec.parameters - embedding - sensitive) * _bytes_a_weight(backend, self.scheme)
+        if sensitive:
+            narrow += sensitive * _bytes_a_weight(backend, "int8")
+        return embedding * dtype.itemsize + int(narrow)
 
     def _say(self, reason: str) -> None:
         if reason not in self._said:
@@ -104,6 +117,14 @@ def same(first: Matrix, second: Matrix) -> bool:
 
 
 def _widens(backend: Backend, scheme: Scheme) -> bool:
-    if scheme not in backend.quantizations:
-        return True
-    return bool(backend.why_widened([backend.quantize(torch.ones(256, 256), scheme)]))
+    return scheme not in backend.quantizations or bool(backend.why_widened([_sample(backend, scheme)]))
+
+
+def _bytes_a_weight(backend: Backend, scheme: Scheme) -> float:
+    """With the scales of its groups. One scale a row is next to nothing."""
+    sample = _sample(backend, scheme)
+    return (sample.bits + (_SCALE_BITS / sample.group if sample.group < sample.shape[1] else 0)) / 8
+
+
+def _sample(backend: Backend, scheme: Scheme) -> Quantized:
+    return backend.quantize(torch.ones(256, 1024), scheme)
