@@ -11,7 +11,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from octavo_backend import AttentionOptions, Norm, Spans
-from octavo_backend.cuda import matmul, tiles
+from octavo_backend.cuda import matmul, rowwise, tiles
 from octavo_backend.cuda.tiles import Tile
 from octavo_kv_cache.cuda.launch import card, only_loading
 from octavo_kv_cache.cuda.tiling import QueryTile, Tiling, default_tiling
@@ -19,7 +19,16 @@ from octavo_protocol import KVLayout
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 ROWS = (16, 32, 64, 128, 256, 512, 1024, 4096)
+MOST_LOGIT_ROWS = 1024
 PAST_THE_CACHE = 200 << 20
+
+
+def product(x, weight, use, tile, verdicts):
+    """As a step makes it. `use` is "head", the name of a gate, or nothing."""
+    if use == "head":
+        out = rowwise.padded_rows(len(x), x, weight.outputs, torch.float32)
+        return matmul.multiply(x, weight, tile, out=out)
+    return matmul.linear(x, weight, verdicts, use, tile)
 
 
 def matmul_candidates(weight, rows):
@@ -72,41 +81,31 @@ class Trials:
             elif part == "overlap":
                 yield part, self.overlap
             else:
-                for shape in self._shapes(part):
-                    yield f"{part} {shape}", partial(self.matmul, part, *shape)
+                for case in self._matmuls(part):
+                    yield f"{part} {case}", partial(self.matmul, *case)
 
     def compile(self, parts, index, count):
-        """Each variant once: a matmul's does not depend on its shape."""
+        """Each variant once, in the order of their timing. A matmul's does not depend on its shape."""
         jobs = {}
-        for part in sorted(set(parts) - {"attention", "overlap"}):
-            if self._shapes(part):
-                weight = self._weight(part, 256, 1024)
-                for gate, rows in itertools.product(("", "silu"), self.rows):
-                    x = self._random(rows, 1024)
-                    for tile in matmul_candidates(weight, rows)[: self.most]:
-                        jobs[part, gate, tile] = partial(matmul.multiply, x, weight, tile, gate=gate)
-        for heads, dtype in self._attentions() if "attention" in parts else ():
-            case = timing.Attention(self.ops, heads, dtype, 1, 1024, 40)
-            for tiling in itertools.chain(*attention_candidates(heads[2], dtype)):
-                jobs[heads, dtype, tiling] = lambda case=case, tiling=tiling: case.work(tiling)(0)
+        for part in parts:
+            if part != "overlap":
+                jobs |= self._attention_variants() if part == "attention" else self._matmul_variants(part)
         for job in list(jobs.values())[index::count]:
             with only_loading(), contextlib.suppress(OutOfResources):
                 job()
 
-    def matmul(self, scheme, outputs, inputs, gate, table):
+    def matmul(self, scheme, outputs, inputs, use, table):
         first = self._weight(scheme, outputs, inputs)
         copies = 1 if self.toy else min(PAST_THE_CACHE // first.data.nbytes + 1, 32)
         weights = [first, *(self._weight(scheme, outputs, inputs) for _ in range(copies - 1))]
-        x, key, best, verdicts = self._random(self.rows[-1], inputs), tiles.matmul_key(first), {}, {}
+        x, key, best, verdicts = self._random(self._rows(use)[-1], inputs), tiles.matmul_key(first), {}, {}
         # One tile for all rows, so that every winner agrees with every other.
-        expected = matmul.multiply(x, first, Tile(64, 16, 128, 4, 2), gate=gate)
-        for rows in self.rows:
-            if outputs > 100_000 and rows > 1024:  # A head never has so many.
-                continue
+        expected = product(x, first, use, Tile(64, 16, 128, 4, 2), verdicts)
+        for rows in self._rows(use):
 
             def seconds(tile, rows=rows):
                 def work(index):
-                    return matmul.linear(x[:rows], weights[index], verdicts, gate, tile)
+                    return product(x[:rows], weights[index], use, tile, verdicts)
 
                 result = timing.seconds(self.ops, work, copies if rows < 1024 else 1)
                 same = torch.equal(work(0), expected[:rows])
@@ -118,7 +117,7 @@ class Trials:
 
             candidates = matmul_candidates(first, rows)[: self.most]
             best[rows] = self._quickest(f"{key}, {rows} rows", candidates, seconds)
-            if scheme == "bfloat16" and (rows >= 128 or self.toy) and outputs < 100_000:
+            if scheme == "bfloat16" and (rows >= 128 or self.toy) and use != "head":
                 pair = [best[rows][0], best[rows][0]._replace(cublas=True)]
                 best[rows] = self._quickest(f"{key}, {rows} rows", pair, seconds)
         table.setdefault("matmul", {})[key] = {str(rows): tile for rows, (tile, _) in best.items()}
@@ -242,15 +241,38 @@ class Trials:
             (hidden, inner, ""),
         ]
 
-    def _shapes(self, scheme):
-        """Under int4 a head is int8."""
-        if scheme == "fp8" and card().capability < 89:
+    def _matmuls(self, setting):
+        """The scheme, outputs, inputs and use of each that a step has under that setting."""
+        if setting == "fp8" and card().capability < 89:
             return []
-        layers = [shape for config in self.configs for shape in self._layer(config)]
-        heads = [
-            (config["vocab_size"], config["hidden_size"], "") for config in self.configs if scheme != "int4"
-        ]
+        layers, heads, sensitive = [], [], "int8" if setting == "int4" else setting
+        for config in self.configs:
+            qkv, out, first, second = self._layer(config)
+            layers += [(setting, *shape) for shape in (out, first, second)]
+            layers += [(sensitive, *shape) for shape in (qkv, second)]
+            heads.append((sensitive, config["vocab_size"], config["hidden_size"], "head"))
         return list(dict.fromkeys(layers + heads))
+
+    def _rows(self, use):
+        return [rows for rows in self.rows if use != "head" or rows <= MOST_LOGIT_ROWS]
+
+    def _matmul_variants(self, setting):
+        jobs = {}
+        for scheme, use in dict.fromkeys((case[0], case[3]) for case in self._matmuls(setting)):
+            weight = self._weight(scheme, 256, 1024)
+            for rows in self._rows(use):
+                x = self._random(rows, 1024)
+                for tile in matmul_candidates(weight, rows)[: self.most]:
+                    jobs[scheme, use, tile] = partial(product, x, weight, use, tile, {})
+        return jobs
+
+    def _attention_variants(self):
+        jobs = {}
+        for heads, dtype in self._attentions():
+            case = timing.Attention(self.ops, heads, dtype, 1, 1024, 40)
+            for tiling in itertools.chain(*attention_candidates(heads[2], dtype)):
+                jobs[heads, dtype, tiling] = lambda case=case, tiling=tiling: case.work(tiling)(0)
+        return jobs
 
     def _attentions(self):
         return itertools.product(

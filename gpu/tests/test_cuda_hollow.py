@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from octavo import LLM, OctavoError
 from octavo.engine import loading
+from octavo_backend.cuda import CudaBackend, matmul
 from octavo_kv_cache.cuda.launch import card
 
 CONFIG = shapes.LLAMA_8B | {"num_hidden_layers": 2}
@@ -106,6 +107,33 @@ def test_the_bytes_that_weights_are_said_to_need_are_what_they_take(start, hollo
     monkeypatch.setattr(loading, "room_for_weights", watch)
     start(quantize=quantize, max_batch_tokens=1).close()
     assert ratios == [pytest.approx(0.9975, abs=0.0025)]  # It must not refuse a model that fits.
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "fp8", "int4"])
+def test_the_tuner_times_the_matmuls_that_the_engine_runs(start, monkeypatch, quantize):
+    import trials
+
+    multiply, seen = matmul.multiply, set()
+
+    def watch(x, weight, tile, *, gate="", out=None):
+        result = multiply(x, weight, tile, gate=gate, out=out)
+        seen.add((weight.outputs, weight.inputs, weight.bits, weight.group, gate, result.dtype))
+        return result
+
+    def time_once(ops, work, copies):
+        work(0)
+        return 1
+
+    monkeypatch.setattr(matmul, "multiply", watch)
+    start(quantize=quantize, max_batch_tokens=1).close()
+    run = seen.copy()
+    seen.clear()
+    monkeypatch.setattr(trials.timing, "seconds", time_once)
+    monkeypatch.setattr(torch, "equal", lambda *_: True)  # A hollow tensor has no values.
+    monkeypatch.setattr(matmul, "cublas_agrees", lambda *_: False)
+    for _, tune in trials.Trials(CudaBackend(1), [CONFIG], toy=True).entries([quantize or "bfloat16"]):
+        tune({})
+    assert seen == run
 
 
 def test_adapters_compile_as_they_load(start, tmp_path, compiled):

@@ -68,6 +68,16 @@ def test_each_column_meets_its_own_code_scale_and_offset(cuda, scheme, group, dt
     assert torch.equal(cuda.embed(torch.arange(19).int().to(cuda.device), matrix).cpu(), stored.widen())
 
 
+def test_a_measured_tile_serves_only_the_layout_that_it_was_measured_on(cuda, monkeypatch):
+    """With wider codes it could overflow shared memory, and its bits were never compared."""
+    schemes = [scheme for scheme in SCHEMES if scheme != "fp8" or card().capability >= 89]
+    matrices, tile = [weight(cuda, 32, 128, scheme) for scheme in schemes], Tile(32, 16, 128, 2, 7)
+    for own in matrices:
+        table = {"matmul": {tiles.matmul_key(own): {"16": tile}}}
+        monkeypatch.setattr(tiles, "measured", lambda table=table: table)
+        assert [tiles.matmul_tile(one, 1) == tile for one in matrices] == [one is own for one in matrices]
+
+
 def test_more_tiles_of_rows_than_one_band(cuda):
     matrix, x = weight(cuda, 20, 16), torch.randn(16 * 9 + 1, 16).to(cuda.device, BF16)
     got = matmul.multiply(x, matrix, Tile(16, 16, 16, 1, 1))
