@@ -33,6 +33,7 @@ MODULES = ["modules.json", "sentence_bert_config.json", "1_Pooling/config.json",
 POOLED = BARE | {name: name.encode() for name in [*MODULES, "2_Dense/model.safetensors"]}
 COMMITS["e" * 40] = POOLED | UNWANTED | {"2_Dense/pytorch_model.bin": b"pickled"}
 ONE_COMMIT = {"adapter": "c" * 40, "gguf": "d" * 40, "pooled": "e" * 40}
+NOT_MIRRORED = "f" * 40
 FIND = """
 import sys
 from octavo.models.folder import find_adapter, find_model
@@ -55,6 +56,8 @@ class Hub(BaseHTTPRequestHandler):
         commit = ONE_COMMIT.get(repo, commit)
         if repo not in ("model", "gated", *ONE_COMMIT):
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif revision == NOT_MIRRORED:
+            self.reply(404, {})
         elif commit not in COMMITS:
             self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         elif action == "tree":
@@ -65,9 +68,8 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(200, {}, json.dumps(tree).encode())
         elif action != "resolve":
             siblings = [{"rfilename": name} for name in COMMITS[commit]]
-            self.reply(
-                200, {}, json.dumps({"id": f"us/{repo}", "sha": commit, "siblings": siblings}).encode()
-            )
+            named = NOT_MIRRORED if self.server.lags and revision not in COMMITS else commit
+            self.reply(200, {}, json.dumps({"id": f"us/{repo}", "sha": named, "siblings": siblings}).encode())
         elif repo == "gated":
             self.reply(401, {"X-Error-Code": "GatedRepo"})
         else:
@@ -97,7 +99,7 @@ def digest(data):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests = []
+        server.requests, server.lags = [], False
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -136,6 +138,17 @@ def test_two_at_once_fetch_what_is_needed_and_then_need_no_hub(hub, start):
     *offline, missing = lines(start(*models, "us/other", HF_HUB_OFFLINE="1"))
     assert offline == first
     assert "not in the local cache" in missing
+    assert not hub.requests
+
+
+def test_a_mirror_that_names_a_newer_commit_than_it_holds_gives_the_one_that_it_holds(hub, start):
+    hub.lags = True
+    models = ["us/model", "us/model@old", "us/adapter", "us/gguf:Q8_0"]
+    *folders, gguf = found = lines(start(*models))
+    assert [contents(folder) for folder in folders] == [SMALL | SAFE, SMALL | BINS, ADAPTER]
+    assert f"{PARTS[0]} is not a GGUF file" in gguf  # It was opened.
+    hub.requests.clear()
+    assert lines(start(*models)) == found
     assert not hub.requests
 
 

@@ -110,7 +110,7 @@ def _local_gguf(path: Path, tag: str) -> Path | None:
 
 def _download(name: str, revision: str | None, small_files: list[str], weights: bool) -> Path:
     """A model that is whole in the local cache is used without asking the hub."""
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import list_repo_files
 
     folder = hub.cached(name, revision, small_files)
     if folder and _may_lack_modules(folder):
@@ -118,7 +118,7 @@ def _download(name: str, revision: str | None, small_files: list[str], weights: 
     if folder and (folder / "tokenizer_config.json").exists() and (not weights or _has_weights(folder)):
         return folder
     with hub.downloading(name, revision):
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=small_files))
+        folder = hub.download(name, revision, small_files)
         if weights and (folder / "config.json").exists():
             _download_weights(name, folder)
         lacking = not (weight_files(folder) if weights else (folder / "config.json").exists())

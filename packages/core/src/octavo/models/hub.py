@@ -4,6 +4,7 @@ import glob
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from octavo.models.quantized.gguf import files as gguf
@@ -43,6 +44,31 @@ def downloading(name: str, revision: str | None) -> Iterator[None]:
         ) from None
 
 
+def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The folder of one commit, with its files that match."""
+    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except OSError as error:
+        if not (_is_404(error) or _is_404(error.__cause__)):
+            raise
+        # A mirror may name a newer commit than it holds. A file comes from the one that it does hold.
+        files = list_repo_files(name, revision=revision)
+        first = next((file for file in files if any(fnmatchcase(file, p) for p in patterns)), None)
+        if first is None:
+            raise
+    commit = Path(hf_hub_download(name, first, revision=revision)).parents[first.count("/")].name
+    log.warning("The hub lacks the commit that it names for %s, so this is commit %s.", name, commit)
+    return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
+
+
+def _is_404(error: BaseException | None) -> bool:
+    from huggingface_hub.errors import HfHubHTTPError
+
+    return isinstance(error, HfHubHTTPError) and error.response.status_code == 404
+
+
 def cached(name: str, revision: str | None, small_files: list[str]) -> Path | None:
     from huggingface_hub import errors, snapshot_download
 
@@ -54,7 +80,7 @@ def cached(name: str, revision: str | None, small_files: list[str]) -> Path | No
 
 
 def download_gguf(name: str, tag: str, revision: str | None) -> Path:
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import list_repo_files
 
     if folder := cached(name, revision, []):
         found = gguf.matching(gguf.files_in(folder), tag)
@@ -62,18 +88,15 @@ def download_gguf(name: str, tag: str, revision: str | None) -> Path:
             return folder / found[0]
     with downloading(name, revision):
         file = gguf.choose(name, list_repo_files(name, revision=revision), tag)
-        patterns = [glob.escape(part) for part in gguf.parts(file)]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns), file)
+        return download(name, revision, [glob.escape(part) for part in gguf.parts(file)]) / file
 
 
 def download_adapter(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
     if (folder := cached(name, None, [ADAPTER_CONFIG])) and has_adapter(folder):
         return folder
     with downloading(name, None):
         for weights in ADAPTER_WEIGHTS:
-            folder = Path(snapshot_download(name, allow_patterns=[ADAPTER_CONFIG, weights]))
+            folder = download(name, None, [ADAPTER_CONFIG, weights])
             if has_adapter(folder):
                 break
     assert folder
