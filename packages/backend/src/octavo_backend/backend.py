@@ -244,7 +244,11 @@ class Backend:
         return weight.data[ids].float()
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return functional.linear(x.to(weight.data.dtype), weight.data, weight.bias).float()
+        x, matrix = x.to(weight.data.dtype), weight.data
+        # With AMX, torch reads rows 32 values at a time, so the next row's NaN would spoil a ragged one.
+        if x.dtype == torch.bfloat16 and (missing := -x.shape[-1] % 32):
+            x, matrix = functional.pad(x, (0, missing)), functional.pad(matrix, (0, missing))
+        return functional.linear(x, matrix, weight.bias).float()
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
         """`linear`, with a result in float32 whatever the other activations are."""

@@ -23,6 +23,8 @@ def torch_npu(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", module := stand_in.new_module())
     monkeypatch.setattr(backend, "_current_device", lambda _: torch.device("cpu"))
     monkeypatch.setattr(torch.distributed, "is_hccl_available", lambda: True, raising=False)
+    # The host's matmul stands in for the NPU's, and oneDNN's on AMX lets a row's NaN reach its neighbour.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     cache._warn_once.cache_clear()
     return module
 
