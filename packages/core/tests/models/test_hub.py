@@ -179,7 +179,9 @@ def test_a_tag_fetches_one_gguf_model_and_then_needs_no_hub(hub, start, tmp_path
     assert not hub.requests
 
 
-def test_each_fault_gets_one_line(start):
+@pytest.mark.parametrize("lags", [False, True])
+def test_each_fault_gets_one_line(hub, start, lags):
+    hub.lags = lags
     faults = {
         "us/gated": "is gated",
         "us/mispelt": "Check its spelling",
