@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from octavo_backend import Quantized, Routing
+from octavo_backend import LowRank, Quantized, Routing
 from octavo_backend.backend import Backend
-from octavo_backend.cuda import graphs, matmul, tiles
+from octavo_backend.cuda import graphs, low_rank, matmul, tiles
 from octavo_backend.cuda.tiles import Tile
 from octavo_backend.quantized import round_to_nearest
 from octavo_kv_cache.cuda.launch import card
@@ -93,6 +93,29 @@ def test_experts_with_several_tiles_with_none_and_on_other_ranks(cuda):
         return ops.moe(x.to(ops.device), logits.to(ops.device), experts, Routing(1), None, "gelu").cpu()
 
     torch.testing.assert_close(mix(cuda), mix(Backend()), atol=1e-5, rtol=1e-4)
+
+
+def test_many_adapters_change_no_bit_and_add_no_program(cuda, monkeypatch):
+    grids, launch = [], low_rank.launch
+    monkeypatch.setattr(low_rank, "launch", lambda *all, **rest: (grids.append(all[1]), launch(*all, **rest)))
+
+    def change(first, rank):
+        return LowRank(*cuda.prepare_adapter([torch.randn(rank, 24), torch.randn(8, rank)], BF16), first)
+
+    def add(adapters, slots):
+        out = before.clone()
+        cuda.add_low_rank(x, torch.tensor(slots, dtype=torch.int32, device=x.device), adapters, out)
+        return out
+
+    x, before = (torch.randn(19, width).to(cuda.device, BF16) for width in (24, 16))
+    few = [[change(0, 3)], [change(0, 5), change(8, 2)], [], [change(8, 4)]]
+    slots = [3, -1, 0, 0, 1, 2, 3, 1, -1, 0, 2, 3, 3, 1, 0, 1, 1, -1, 1]
+    expected = add(few, slots)
+    assert (expected != before).any(1).tolist() == [slot in (0, 1, 3) for slot in slots]
+    for unused in 12, 13, 96:
+        moved = [slot if slot < 0 else slot + unused for slot in slots]
+        assert torch.equal(add([[change(0, 1)]] * unused + few, moved), expected)
+    assert grids[2:4] == grids[4:6] == grids[6:]
 
 
 @pytest.mark.parametrize("agrees", [True, False])

@@ -20,7 +20,8 @@ def add_low_rank(x: Tensor, slots: Tensor, adapters: Sequence[Sequence[LowRank]]
     changes = [(slot, *placed) for slot, own in enumerate(adapters) for placed in enumerate(own)]
     if not changes:
         return
-    origin, entries = changes[0][2].down.data, []
+    origin, places = changes[0][2].down.data, max(map(len, adapters))
+    entries: list[tuple[int, ...]] = [(0,) * kernels.FIELDS.value] * (len(adapters) * places)
     for slot, place, change in changes:
         down, up = change.down, change.up
         fits = (down.inputs, down.outputs) == (x.shape[1], up.inputs) and change.first >= 0
@@ -29,21 +30,22 @@ def add_low_rank(x: Tensor, slots: Tensor, adapters: Sequence[Sequence[LowRank]]
         if not down.data.dtype == up.data.dtype == origin.dtype:
             raise ValueError("the adapters of one weight must have one dtype")
         distances = [(weight.data.data_ptr() - origin.data_ptr()) // origin.itemsize for weight in (down, up)]
-        entries.append((slot, place, down.outputs, change.first, up.outputs, *distances))
+        entries[slot * places + place] = (down.outputs, change.first, up.outputs, *distances)
     # Made by a capture's rehearsal and found again by the capture itself, which cannot send anything.
     if (table := _tables.get(key := tuple(entries))) is None:
         table = _tables[key] = torch.tensor(entries, dtype=torch.int64, device=x.device)
     graphs.keep(table)
 
-    row_tiles, places = parts_of(len(x), 16), max(map(len, adapters))
+    row_tiles, shares = parts_of(len(x), 16), min(len(adapters), 16) * places
     rank_tiles = parts_of(max(change.down.outputs for *_, change in changes), 16)
-    middle, sizes = origin.new_empty(len(x), places, 16 * rank_tiles), (len(x), places, 16 * rank_tiles)
+    middle = origin.new_empty(len(x), places, 16 * rank_tiles)
+    sizes = (len(x), len(adapters), places, 16 * rank_tiles)
     launch(
-        kernels.down, (row_tiles, len(changes), rank_tiles), x, slots, table, origin, middle, *sizes,
+        kernels.down, (row_tiles, shares, rank_tiles), x, slots, table, origin, middle, *sizes,
         x.shape[1], rowwise.steps(x)[0], warps=2, stages=4,
     )  # fmt: skip
     widest = max(change.up.outputs for *_, change in changes)
     launch(
-        kernels.up, (row_tiles, len(changes), parts_of(widest, _WIDTH)),
+        kernels.up, (row_tiles, shares, parts_of(widest, _WIDTH)),
         middle, slots, table, origin, out, *sizes, rowwise.steps(out)[0], WIDTH=_WIDTH,
     )  # fmt: skip
