@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from octavo import LLM, OctavoError
 from octavo.engine import loading
+from octavo.engine.parallel.stage import StageRunner
 from octavo_backend.cuda import CudaBackend, matmul
 from octavo_kv_cache.cuda.launch import card
 
@@ -183,11 +184,22 @@ def test_the_cache_leaves_room_for_the_adapters_of_the_settings(start, tmp_path)
         serve_every_size(llm, lora="f")
 
 
-def test_an_adapter_whose_step_does_not_fit_is_refused(start, tmp_path):
+@pytest.mark.parametrize("quantize", [None, "fp8", "int4"])
+def test_the_defaults_of_a_large_card_leave_room_for_later_adapters(start, tmp_path, hollow, quantize):
+    hollow.total_bytes, folder = 40 * GIB, adapter(tmp_path / "a", 512)
+    with start(quantize=quantize) as llm:
+        assert hollow.torch.cuda.mem_get_info()[0] < 3.5 * GIB
+        for name in "abcd":
+            llm.load_lora(name, folder)
+
+
+def test_an_adapter_whose_step_does_not_fit_is_refused_and_a_smaller_one_is_not(start, tmp_path, hollow):
     with start(quantize="int8", max_batch_tokens=8192) as llm:
+        hollow.total_bytes -= 300 << 20  # Another program takes them.
         with pytest.raises(OctavoError, match="a step with this adapter needs more memory"):
             llm.load_lora("a", adapter(tmp_path / "a", 8))
         serve_every_size(llm)
+        llm.load_lora("b", adapter(tmp_path / "b", 8, {"self_attn.q_proj": 4096}))
 
 
 def test_a_draft_model_fits_beside_a_full_cache(start, tmp_path, compiled, free_guesses):
@@ -255,20 +267,39 @@ def test_a_step_that_only_another_rank_has_no_room_for_is_refused(kind, cards, s
 
 
 @pytest.mark.long
-def test_a_pipeline_refuses_an_adapter_whose_step_does_not_fit(cards, start, tmp_path):
-    cards(2)
-    with start(pipeline_parallel=2, quantize="int8", max_batch_tokens=8192) as llm:
+@pytest.mark.parametrize(
+    ("kind", "others"),
+    [
+        pytest.param("pipeline_parallel", 7 * GIB, id="an earlier stage"),
+        pytest.param("tensor_parallel", 7 * GIB, id="another rank"),
+        pytest.param("tensor_parallel", 12 * GIB, id="the engine's rank"),
+    ],
+)
+def test_ranks_refuse_an_adapter_with_which_one_runs_out_of_memory(kind, others, cards, start, tmp_path):
+    cards(2, total_bytes=others)
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"intermediate_size": 1 << 16}))
+    wide = adapter(tmp_path / "a", 8, {"mlp.up_proj": 1 << 16})
+    with start(**{kind: 2}, quantize="int8", max_batch_tokens=8192) as llm:
         with pytest.raises(OctavoError, match="a step with this adapter needs more memory"):
-            llm.load_lora("a", adapter(tmp_path / "a", 8))
+            llm.load_lora("a", wide)
         serve_every_size(llm)
+        llm.load_lora("b", adapter(tmp_path / "b", 8, {"self_attn.q_proj": 4096}))
+        serve_every_size(llm, lora="b")
 
 
 @pytest.mark.long
-def test_tensor_ranks_end_if_one_runs_out_of_memory_with_an_adapter(cards, start, tmp_path):
-    cards(2, total_bytes=6 * GIB)
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"intermediate_size": 1 << 16}))
-    folder = adapter(tmp_path / "a", 8, {"mlp.up_proj": 1 << 16})
-    with start(tensor_parallel=2, quantize="int8", max_batch_tokens=8192) as llm:
+def test_tensor_ranks_end_if_memory_goes_after_their_trial(cards, start, tmp_path, hollow, monkeypatch):
+    cards(2)
+    try_alone = StageRunner.try_alone
+
+    def then_lose_memory(runner):
+        fits = try_alone(runner)
+        hollow.total_bytes -= hollow.torch.cuda.mem_get_info()[0]
+        return fits
+
+    monkeypatch.setattr(StageRunner, "try_alone", then_lose_memory)
+    folder = adapter(tmp_path / "a", 8)
+    with start(tensor_parallel=2) as llm:
         for attempt in lambda: llm.load_lora("a", folder), lambda: serve_every_size(llm):
-            with pytest.raises(OctavoError, match="rank 1 ran out of memory in a step with the new adapter"):
+            with pytest.raises(OctavoError, match="rank 0 ran out of memory in a step with the new adapter"):
                 attempt()

@@ -1,5 +1,6 @@
 """Backends with one plausible mistake each, and the check that must catch it."""
 
+import contextlib
 from dataclasses import replace
 
 import torch
@@ -102,6 +103,13 @@ def takes_its_experts_for_the_first(moe, x, logits, experts, *rest):
 def sums_every_part_at_column_0(group, meeting):
     joined = group(meeting)
     joined.sum = lambda x, first=0, width=None: type(joined).sum(joined, x, 0, width)
+    return joined
+
+
+@fault("group", Backend, "group")
+def meets_the_others_when_alone(group, meeting):
+    joined = group(meeting)
+    joined.alone = contextlib.nullcontext
     return joined
 
 

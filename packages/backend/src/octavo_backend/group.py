@@ -1,6 +1,8 @@
 """The ranks of one model, joined by torch.distributed."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -30,6 +32,7 @@ class Group:
         self.rank, self.size = meeting.rank, meeting.size
         self._group = _connect(library, meeting)
         self._sending: deque[tuple[Any, Tensor]] = deque()
+        self._is_alone = False
 
     def sum(self, x: Tensor, first: int = 0, width: int | None = None) -> Tensor:
         """Each rank puts x at column `first` of rows of `width` zeros, and gets the sum. It is an op.
@@ -43,10 +46,22 @@ class Group:
         if self.size == 2:  # One exchange then moves no more than two.
             total = _add_in_order(self._gather(own))
         else:
-            parts = torch.empty_like(own)
-            self._group.alltoall_base(parts, own, [], [], distributed.AllToAllOptions()).wait()
+            parts = self._deal(own)
             total = self._gather(_add_in_order(parts))
         return total.view(-1)[: rows * width].view(rows, width)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Inside, `sum` takes its usual memory, but meets no other rank, and gives zeros.
+
+        So a rank can find out whether a step fits and keep none waiting if it fails.
+        What is captured inside may be replayed only inside.
+        """
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
 
     def send(self, x: Tensor, rank: int) -> None:
         """Returns at once, and x may then change. Never part of a captured step."""
@@ -63,8 +78,17 @@ class Group:
         """From another thread, once a rank is lost: ends any wait that its end would not."""
         self._group.abort()
 
+    def _deal(self, own: Tensor) -> Tensor:
+        parts = torch.empty_like(own)
+        if self._is_alone:
+            return parts.zero_()
+        self._group.alltoall_base(parts, own, [], [], distributed.AllToAllOptions()).wait()
+        return parts
+
     def _gather(self, own: Tensor) -> Tensor:
         parts = own.new_empty(self.size, *own.shape)
+        if self._is_alone:
+            return parts.zero_()
         self._group.allgather([list(parts)], [own]).wait()
         return parts
 

@@ -18,6 +18,8 @@ def _rank(rig: Rig, meeting: Meeting) -> Tensor:
     parts = [rig.activations(_ROWS, _WIDTH) for _ in range(size)]
     own, buffer = parts[rank], parts[rank].clone()
     # All the exchanges come before any comparison, or a rank that failed would leave the others waiting.
+    with group.alone():
+        unmet = group.sum(own).clone()
     whole = group.sum(own).clone()
     side_by_side = group.sum(own, rank * _WIDTH, size * _WIDTH).clone()
     replay = rig.replayed(group.sum, buffer)
@@ -31,6 +33,7 @@ def _rank(rig: Rig, meeting: Meeting) -> Tensor:
     group.sum(own)
 
     rig.expect_close(whole, torch.stack(parts).float().sum(0), "the sum")
+    expect_equal(unmet, torch.zeros_like(own), "the sum of a rank that is alone")
     expect_equal(side_by_side, torch.cat(parts, 1), "the sum of parts in columns of their own")
     for got in fewer:
         rig.expect_same(got, whole[: len(got)], f"the sum of {len(got)} rows in a replay")

@@ -53,6 +53,7 @@ class TritonBackend(CudaBackend):
         # For the graphs themselves, blocks on their way in or out, and whatever is not captured.
         self._spare_bytes = min(total // 16, 1 << 30)
         self._later_bytes = min(total // 32, 1 << 30)  # For adapters that are loaded while serving.
+        self._fused_bytes = 0  # The largest result that a fused activation never writes.
         self._graphs, self._stacks = graphs.Graphs(), weights.Stacks()
         self._verdicts: matmul.Verdicts = {}
 
@@ -75,7 +76,8 @@ class TritonBackend(CudaBackend):
 
     def default_cache_bytes(self, one_context: int) -> int:
         free = self.free_memory()
-        return max(free - self._later_bytes, free // 2)
+        # A step with an adapter does write it: in the graphs' pool, and again in a rehearsal.
+        return max(free - self._later_bytes - 2 * self._fused_bytes, free // 2)
 
     def measure_limits(self, dtype: torch.dtype) -> Limits:
         found = limits.measure_limits(dtype, self.device, self.free_memory())
@@ -171,7 +173,9 @@ class TritonBackend(CudaBackend):
         return matmul.multiply(x, stack, tiles.ruled_tile(stack, len(x), stack.count))
 
     def gated_mlp(self, x: Tensor, first: Weight, second: Weight, kind: Activation) -> Tensor:
-        return self.linear(matmul.linear(x, _own(first), self._verdicts, kind), second)
+        if (own := _own(first)).bits:  # With plain weights, the trial of cuBLAS has counted that result.
+            self._fused_bytes = max(self._fused_bytes, len(x) * own.outputs * own.dtype.itemsize)
+        return self.linear(matmul.linear(x, own, self._verdicts, kind), second)
 
     def moe(
         self,

@@ -31,31 +31,42 @@ def keep(tensor: Tensor) -> None:
         kept.append(tensor)
 
 
+class _Recording:
+    """What one recorder's graphs share. It lives as long as they do."""
+
+    def __init__(self) -> None:
+        self._shelves: dict[tuple[object, ...], Tensor] = {}
+        self.rehearsal_bytes = 0
+
+    def shelve(self, result: Tensor) -> Tensor:
+        """Copies a result out of the pool. Left there, another graph could overwrite it."""
+        key, shelves = (result.dtype, *result.shape[1:]), self._shelves
+        if key not in shelves or len(shelves[key]) < len(result):
+            shelves[key] = rowwise.padded_rows(len(result), result, result[0].numel(), result.dtype)
+        return rowwise.each("copy", result, shelves[key][: len(result)].view(result.shape))
+
+
 class Graphs:
     """A backend's graphs run in turn, and all share one pool for what lives only within a step."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
         self._alive: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self.rehearsal_bytes = 0
-        """The most that a rehearsal has needed, beside that pool."""
+        self._recordings: weakref.WeakSet[_Recording] = weakref.WeakSet()
+
+    @property
+    def rehearsal_bytes(self) -> int:
+        """The most that a rehearsal needs beside that pool. Steps that were given up no longer count."""
+        return max((recording.rehearsal_bytes for recording in self._recordings), default=0)
 
     def recorder(self) -> Callable[[Callable[[], Tensor]], Callable[[int], Tensor]]:
-        # A result is copied out of the pool. Left there, another graph could overwrite it.
-        shelves: dict[tuple[object, ...], Tensor] = {}
+        self._recordings.add(recording := _Recording())
+        return lambda step: self._capture(lambda: recording.shelve(step()), recording)
 
-        def shelve(result: Tensor) -> Tensor:
-            key = (result.dtype, *result.shape[1:])
-            if key not in shelves or len(shelves[key]) < len(result):
-                shelves[key] = rowwise.padded_rows(len(result), result, result[0].numel(), result.dtype)
-            return rowwise.each("copy", result, shelves[key][: len(result)].view(result.shape))
-
-        return lambda step: self._capture(lambda: shelve(step()))
-
-    def _capture(self, step: Callable[[], Tensor]) -> Callable[[int], Tensor]:
+    def _capture(self, step: Callable[[], Tensor], recording: _Recording) -> Callable[[int], Tensor]:
         graph = torch.cuda.CUDAGraph()
         with _one_at_a_time, _keeping() as kept:
-            self._rehearse(step)
+            recording.rehearsal_bytes = max(recording.rehearsal_bytes, self._rehearse(step))
             # torch cannot use a pool again once its last graph is gone, so a living one lends it.
             lender = next(iter(self._alive), None)
             pool = lender.pool() if lender else None
@@ -73,11 +84,11 @@ class Graphs:
 
         return replay
 
-    def _rehearse(self, step: Callable[[], Tensor]) -> None:
+    def _rehearse(self, step: Callable[[], Tensor]) -> int:
         """Does all that a capture may not: compiles, loads, sends tables. It runs none of our kernels.
 
         Not on the capture's stream: cuBLAS's workspace for that must lie in the pool, as torch frees it
-        when any graph ends.
+        when any graph ends. Returns the bytes that it needed.
         """
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # Or cached blocks would hide the need.
@@ -85,7 +96,7 @@ class Graphs:
         before = torch.cuda.memory_reserved()
         with only_loading():
             step()
-        self.rehearsal_bytes = max(self.rehearsal_bytes, torch.cuda.max_memory_reserved() - before)
+        return torch.cuda.max_memory_reserved() - before
 
 
 @contextmanager

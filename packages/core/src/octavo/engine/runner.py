@@ -32,7 +32,7 @@ class Storage(Protocol):
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None: ...
 
 
-class _Passes:
+class Passes:
     """A model's two halves, to be replayed."""
 
     def __init__(self, model: Model, cache: PagedCache, ids: Tensor, positions: Tensor) -> None:
@@ -74,7 +74,7 @@ class Runner:
         self._top_counts = [(0, 0)] * info.max_running  # For each row: in its prompt, and in its answer.
 
         self._ids, self._positions = integers(info.max_batch_tokens), integers(info.max_batch_tokens)
-        record = partial(_Passes, cache=self.cache, ids=self._ids, positions=self._positions)
+        record = partial(Passes, cache=self.cache, ids=self._ids, positions=self._positions)
         self.variants = Variants(model, info, record)
         self._warm_modules: set[str] = set()
         self._untried_modules: set[str] = set()
@@ -188,12 +188,12 @@ class Runner:
     def _capture_adapted(self, only_largest: bool) -> None:
         self._capture(self.variants.adapted, only_largest)
 
-    def _capture(self, passes: _Passes, only_largest: bool) -> Tensor:
+    def _capture(self, passes: Passes, only_largest: bool) -> Tensor:
         """Returns the most logits that a step can have."""
         self._capture_body(passes, only_largest)
         return passes.head(self.hidden, self.logit_rows).warm_up(only_largest)
 
-    def _capture_body(self, passes: _Passes, only_largest: bool) -> None:
+    def _capture_body(self, passes: Passes, only_largest: bool) -> None:
         self.cache.plan(Spans(*np.zeros((3, 0), np.int32)))
         self.hidden = passes.body.warm_up(only_largest)
 

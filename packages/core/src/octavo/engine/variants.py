@@ -58,8 +58,11 @@ class Variants(Generic[T]):
     @property
     def adapted(self) -> T:
         if self._adapted is None:
-            self._adapted = self._record(adapt(self._decoder, self._adapters, self._step_slots))
+            self._adapted = self.new_adapted()
         return self._adapted
+
+    def new_adapted(self) -> T:
+        return self._record(adapt(self._decoder, self._adapters, self._step_slots))
 
     @property
     def _decoder(self) -> Decoder:

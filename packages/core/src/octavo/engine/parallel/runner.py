@@ -88,10 +88,15 @@ class ParallelRunner(StageRunner):
             raise
 
     def try_adapters(self, only_largest: bool) -> bool:
-        with self._ranks.all_step("try_adapters", only_largest) as others:
-            fits = super().try_adapters(only_largest)
-        return fits and all(answer.result() for answer in others)
+        if not self._all_find("try_alone", self.try_alone):
+            return False
+        return self._all_find("try_adapters", super().try_adapters, only_largest)
 
     def drop_adapter(self, key: int) -> None:
         with self._ranks.all_do("drop_adapter", key):
             super().drop_adapter(key)
+
+    def _all_find(self, method: str, own: Callable[..., bool], *arguments: object) -> bool:
+        with self._ranks.all_step(method, *arguments) as others:
+            found = own(*arguments)
+        return found and all(answer.result() for answer in others)

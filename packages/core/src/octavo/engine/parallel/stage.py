@@ -1,5 +1,6 @@
 """What every rank does, the engine's own too."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined
 
 from octavo.engine.batch import Batch
 from octavo.engine.messages import EngineInfo
-from octavo.engine.runner import Runner
+from octavo.engine.runner import Passes, Runner
 from octavo.models.adapted import no_room
 from octavo.models.groups import LayerGroups
 from octavo.models.lora import Lora
@@ -66,7 +67,8 @@ class StageRunner(Runner):
         shard, layout = place.shard, info.kv_layout
         layout = replace(layout, layers=len(own_layers(shard, layout)), kv_heads=len(shard.kv_heads))
         super().__init__(model, replace(info, kv_layout=layout), groups)
-        self._incoming, self._shard, self._along = model.incoming, shard, place.along
+        self._incoming, self._shard = model.incoming, shard
+        self._across, self._along = place.across, place.along
 
     def run(self, batch: Batch, ids: NDArray[np.int32] | None = None) -> None:
         tokens = sum(batch.counts)
@@ -87,10 +89,25 @@ class StageRunner(Runner):
     def install_adapter(self, key: int, lora: Lora) -> None:
         super().install_adapter(key, cut_lora(lora, self._shard))
 
-    def _capture_adapted(self, only_largest: bool) -> None:
-        capture = self._capture if self._shard.is_last else self._capture_body
+    def try_alone(self) -> bool:
+        """Whether the largest step with the adapters fits, before any rank can be left waiting in a sum."""
+        if not self._across:
+            return True
         try:
-            capture(self.variants.adapted, only_largest)
+            with contextlib.suppress(torch.OutOfMemoryError), self._across.alone():
+                passes = self.variants.new_adapted()  # Held, so that its memory counts.
+                self._capture_stage(passes, only_largest=True)
+                return self._backend.free_memory() > 0
+            return False
+        finally:
+            self.hidden = torch.empty(0)  # Or the real capture would lack this memory.
+
+    def _capture_stage(self, passes: Passes, only_largest: bool) -> None:
+        (self._capture if self._shard.is_last else self._capture_body)(passes, only_largest)
+
+    def _capture_adapted(self, only_largest: bool) -> None:
+        try:
+            self._capture_stage(self.variants.adapted, only_largest)
         except torch.OutOfMemoryError:
             if self._shard.width == 1:
                 raise

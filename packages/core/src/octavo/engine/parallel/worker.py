@@ -68,6 +68,9 @@ class Worker:
     def install_adapter(self, key: int, lora: Lora) -> None:
         self._runner.install_adapter(key, lora)
 
+    def try_alone(self) -> bool:
+        return self._runner.try_alone()
+
     def try_adapters(self, only_largest: bool) -> bool:
         return self._runner.try_adapters(only_largest)
 
