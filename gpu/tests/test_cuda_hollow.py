@@ -288,6 +288,16 @@ def test_ranks_refuse_an_adapter_with_which_one_runs_out_of_memory(kind, others,
 
 
 @pytest.mark.long
+def test_a_pipeline_refuses_an_adapter_whose_captured_step_leaves_too_little(cards, start, tmp_path):
+    cards(2)
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"intermediate_size": 1 << 16}))
+    with start(pipeline_parallel=2, quantize="int8", max_batch_tokens=8192) as llm:
+        with pytest.raises(OctavoError, match="a step with this adapter needs more memory"):
+            llm.load_lora("a", adapter(tmp_path / "a", 8, {"mlp.up_proj": 1 << 16}))
+        serve_every_size(llm)
+
+
+@pytest.mark.long
 def test_tensor_ranks_end_if_memory_goes_after_their_trial(cards, start, tmp_path, hollow, monkeypatch):
     cards(2)
     try_alone = StageRunner.try_alone

@@ -177,13 +177,16 @@ class Runner:
 
     def try_adapters(self, only_largest: bool) -> bool:
         """Whether a step with them fits."""
-        with contextlib.suppress(torch.OutOfMemoryError):
-            self._capture_adapted(only_largest)
-            return self._backend.free_memory() > 0
-        return False
+        return self._fits(partial(self._capture_adapted, only_largest))
 
     def drop_adapter(self, key: int) -> None:
         self.variants.drop(key)
+
+    def _fits(self, capture: Callable[[], None]) -> bool:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            capture()
+            return self._backend.free_memory() > 0
+        return False
 
     def _capture_adapted(self, only_largest: bool) -> None:
         self._capture(self.variants.adapted, only_largest)

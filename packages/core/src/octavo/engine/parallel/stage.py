@@ -1,8 +1,8 @@
 """What every rank does, the engine's own too."""
 
-import contextlib
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -93,14 +93,11 @@ class StageRunner(Runner):
         """Whether the largest step with the adapters fits, before any rank can be left waiting in a sum."""
         if not self._across:
             return True
-        try:
-            with contextlib.suppress(torch.OutOfMemoryError), self._across.alone():
-                passes = self.variants.new_adapted()  # Held, so that its memory counts.
-                self._capture_stage(passes, only_largest=True)
-                return self._backend.free_memory() > 0
-            return False
-        finally:
-            self.hidden = torch.empty(0)  # Or the real capture would lack this memory.
+        passes = self.variants.new_adapted()  # Held, so that its memory counts.
+        with self._across.alone():
+            fits = self._fits(partial(self._capture_stage, passes, only_largest=True))
+        self.hidden = torch.empty(0)  # Or the real capture would lack this memory.
+        return fits
 
     def _capture_stage(self, passes: Passes, only_largest: bool) -> None:
         (self._capture if self._shard.is_last else self._capture_body)(passes, only_largest)
