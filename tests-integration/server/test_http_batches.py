@@ -196,6 +196,7 @@ def test_the_command_resumes_after_a_kill(tiny, tmp_path):
     [examples] = re.findall(r"```jsonl\n(.*?)```", MANUAL, re.S)
     source.write_text(examples + "oops\n" + jsonl(LONG_JOB), "utf-8-sig")
     flags = ["--load-format", "random", "--threads", "1", "--max-running", "16", "--max-tokens", "3"]
+    flags += ["--seed", "0"]  # The manual's lines have none, and one draw in 60 ends before 3 tokens.
     command = [sys.executable, "-m", "octavo", "run", write_tiny_model(tmp_path), "-i", source, "-o", output]
     with subprocess.Popen([*command, *flags], start_new_session=True) as first:
         wait_for(lambda: first.poll() is not None or (output.exists() and output.stat().st_size > 20_000))
