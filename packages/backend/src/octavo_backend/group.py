@@ -32,7 +32,8 @@ class Group:
         self.rank, self.size = meeting.rank, meeting.size
         self._group = _connect(library, meeting)
         self._sending: deque[tuple[Any, Tensor]] = deque()
-        self._is_alone = False
+        self.is_alone = False
+        """True inside `alone`. A subclass's own `sum` must then meet no other rank."""
 
     def sum(self, x: Tensor, first: int = 0, width: int | None = None) -> Tensor:
         """Each rank puts x at column `first` of rows of `width` zeros, and gets the sum. It is an op.
@@ -57,11 +58,11 @@ class Group:
         So a rank can find out whether a step fits and keep none waiting if it fails.
         What is captured inside may be replayed only inside.
         """
-        self._is_alone = True
+        self.is_alone = True
         try:
             yield
         finally:
-            self._is_alone = False
+            self.is_alone = False
 
     def send(self, x: Tensor, rank: int) -> None:
         """Returns at once, and x may then change. Never part of a captured step."""
@@ -80,14 +81,14 @@ class Group:
 
     def _deal(self, own: Tensor) -> Tensor:
         parts = torch.empty_like(own)
-        if self._is_alone:
+        if self.is_alone:
             return parts.zero_()
         self._group.alltoall_base(parts, own, [], [], distributed.AllToAllOptions()).wait()
         return parts
 
     def _gather(self, own: Tensor) -> Tensor:
         parts = own.new_empty(self.size, *own.shape)
-        if self._is_alone:
+        if self.is_alone:
             return parts.zero_()
         self._group.allgather([list(parts)], [own]).wait()
         return parts

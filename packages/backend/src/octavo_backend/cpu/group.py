@@ -34,7 +34,7 @@ class CpuGroup(Group):
         out = self._empty(len(x), width or x.shape[1])
         if not 0 <= first <= out.shape[1] - x.shape[1]:
             raise ValueError(f"{x.shape[1]} columns from {first} on do not fit {out.shape[1]}")
-        if self._exchange and 4 * out.numel() <= _SLOT_BYTES and not self._is_alone:
+        if self._exchange and 4 * out.numel() <= _SLOT_BYTES and not self.is_alone:
             arguments = (self._exchange, view(x), first, view(out))
             self._runtime.launch(self._runtime.native.octavo_exchange_sum, len(x), *arguments)
         else:
