@@ -288,6 +288,22 @@ def test_ranks_refuse_an_adapter_with_which_one_runs_out_of_memory(kind, others,
 
 
 @pytest.mark.long
+def test_expert_ranks_refuse_an_adapter_with_which_one_runs_out_of_memory(cards, start, tmp_path):
+    cards(2, total_bytes=7 * GIB)
+    family = {"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+    config = CONFIG | family | experts | {"shared_expert_intermediate_size": 1 << 16}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    wide = adapter(tmp_path / "a", 8, {"mlp.shared_expert.up_proj": 1 << 16})
+    with start(expert_parallel=2, quantize="int8", max_batch_tokens=8192) as llm:
+        with pytest.raises(OctavoError, match="a step with this adapter needs more memory"):
+            llm.load_lora("a", wide)
+        serve_every_size(llm)
+        llm.load_lora("b", adapter(tmp_path / "b", 8, {"self_attn.q_proj": 4096}))
+        serve_every_size(llm, lora="b")
+
+
+@pytest.mark.long
 def test_a_pipeline_refuses_an_adapter_whose_captured_step_leaves_too_little(cards, start, tmp_path):
     cards(2)
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"intermediate_size": 1 << 16}))
