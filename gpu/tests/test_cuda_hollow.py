@@ -18,6 +18,15 @@ from octavo_backend.cuda import CudaBackend, matmul
 from octavo_kv_cache.cuda.launch import card
 
 CONFIG = shapes.LLAMA_8B | {"num_hidden_layers": 2}
+WIDE = CONFIG | {"intermediate_size": 1 << 16}
+WIDE_MOE = CONFIG | {
+    "model_type": "qwen2_moe",
+    "architectures": ["Qwen2MoeForCausalLM"],
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 1 << 16,
+}
 GIB = 1 << 30
 WIDTHS = {"self_attn.q_proj": 4096, "self_attn.v_proj": 1024, "mlp.up_proj": 14336}
 
@@ -268,34 +277,21 @@ def test_a_step_that_only_another_rank_has_no_room_for_is_refused(kind, cards, s
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("kind", "others"),
+    ("kind", "others", "config", "mlp"),
     [
-        pytest.param("pipeline_parallel", 7 * GIB, id="an earlier stage"),
-        pytest.param("tensor_parallel", 7 * GIB, id="another rank"),
-        pytest.param("tensor_parallel", 12 * GIB, id="the engine's rank"),
+        pytest.param("pipeline_parallel", 7 * GIB, WIDE, "mlp", id="an earlier stage"),
+        pytest.param("tensor_parallel", 7 * GIB, WIDE, "mlp", id="another rank"),
+        pytest.param("tensor_parallel", 12 * GIB, WIDE, "mlp", id="the engine's rank"),
+        pytest.param("expert_parallel", 7 * GIB, WIDE_MOE, "mlp.shared_expert", id="an expert rank"),
     ],
 )
-def test_ranks_refuse_an_adapter_with_which_one_runs_out_of_memory(kind, others, cards, start, tmp_path):
+def test_ranks_refuse_an_adapter_with_which_one_runs_out_of_memory(
+    kind, others, config, mlp, cards, start, tmp_path
+):
     cards(2, total_bytes=others)
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"intermediate_size": 1 << 16}))
-    wide = adapter(tmp_path / "a", 8, {"mlp.up_proj": 1 << 16})
-    with start(**{kind: 2}, quantize="int8", max_batch_tokens=8192) as llm:
-        with pytest.raises(OctavoError, match="a step with this adapter needs more memory"):
-            llm.load_lora("a", wide)
-        serve_every_size(llm)
-        llm.load_lora("b", adapter(tmp_path / "b", 8, {"self_attn.q_proj": 4096}))
-        serve_every_size(llm, lora="b")
-
-
-@pytest.mark.long
-def test_expert_ranks_refuse_an_adapter_with_which_one_runs_out_of_memory(cards, start, tmp_path):
-    cards(2, total_bytes=7 * GIB)
-    family = {"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
-    config = CONFIG | family | experts | {"shared_expert_intermediate_size": 1 << 16}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    wide = adapter(tmp_path / "a", 8, {"mlp.shared_expert.up_proj": 1 << 16})
-    with start(expert_parallel=2, quantize="int8", max_batch_tokens=8192) as llm:
+    wide = adapter(tmp_path / "a", 8, {f"{mlp}.up_proj": 1 << 16})
+    with start(**{kind: 2}, quantize="int8", max_batch_tokens=8192) as llm:
         with pytest.raises(OctavoError, match="a step with this adapter needs more memory"):
             llm.load_lora("a", wide)
         serve_every_size(llm)
@@ -306,7 +302,7 @@ def test_expert_ranks_refuse_an_adapter_with_which_one_runs_out_of_memory(cards,
 @pytest.mark.long
 def test_a_pipeline_refuses_an_adapter_whose_captured_step_leaves_too_little(cards, start, tmp_path):
     cards(2)
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"intermediate_size": 1 << 16}))
+    (tmp_path / "config.json").write_text(json.dumps(WIDE))
     with start(pipeline_parallel=2, quantize="int8", max_batch_tokens=8192) as llm:
         with pytest.raises(OctavoError, match="a step with this adapter needs more memory"):
             llm.load_lora("a", adapter(tmp_path / "a", 8, {"mlp.up_proj": 1 << 16}))
