@@ -202,6 +202,17 @@ def test_the_defaults_of_a_large_card_leave_room_for_later_adapters(start, tmp_p
             llm.load_lora(name, folder)
 
 
+def test_room_for_an_unfused_step_is_left_only_if_the_trial_has_not_taken_it(start, tmp_path, hollow):
+    hollow.total_bytes, later, idle = 40 * GIB, adapter(tmp_path / "a", 512), []
+    for module in "mlp.up_proj", "self_attn.q_proj":
+        first = adapter(tmp_path / module, 8, {module: WIDTHS[module]})
+        with start(quantize="int4", lora={"first": first}) as llm:
+            llm.load_lora("a", later)
+            idle.append(hollow.torch.cuda.mem_get_info()[0])
+        gc.collect()
+    assert idle[0] == pytest.approx(idle[1], abs=GIB / 5)
+
+
 def test_an_adapter_whose_step_does_not_fit_is_refused_and_a_smaller_one_is_not(start, tmp_path, hollow):
     with start(quantize="int8", max_batch_tokens=8192) as llm:
         hollow.total_bytes -= 300 << 20  # Another program takes them.

@@ -54,6 +54,7 @@ class TritonBackend(CudaBackend):
         self._spare_bytes = min(total // 16, 1 << 30)
         self._later_bytes = min(total // 32, 1 << 30)  # For adapters that are loaded while serving.
         self._fused_bytes = 0  # The largest result that a fused activation never writes.
+        self._unfused_bytes = 0  # The largest that a step with an adapter has written.
         self._graphs, self._stacks = graphs.Graphs(), weights.Stacks()
         self._verdicts: matmul.Verdicts = {}
 
@@ -76,8 +77,9 @@ class TritonBackend(CudaBackend):
 
     def default_cache_bytes(self, one_context: int) -> int:
         free = self.free_memory()
-        # A step with an adapter does write it: in the graphs' pool, and again in a rehearsal.
-        return max(free - self._later_bytes - 2 * self._fused_bytes, free // 2)
+        untried = max(self._fused_bytes - self._unfused_bytes, 0)
+        # A later adapter's step may write that: in the graphs' pool, and again in a rehearsal.
+        return max(free - self._later_bytes - 2 * untried, free // 2)
 
     def measure_limits(self, dtype: torch.dtype) -> Limits:
         found = limits.measure_limits(dtype, self.device, self.free_memory())
@@ -221,6 +223,7 @@ class TritonBackend(CudaBackend):
         return rowwise.each(kind, x, x.new_empty(x.shape))
 
     def gated_act(self, x: Tensor, kind: Activation) -> Tensor:
+        self._unfused_bytes = max(self._unfused_bytes, x.nbytes)
         return matmul.gated_act(x, kind)
 
     def add_low_rank(
