@@ -9,11 +9,11 @@ import threading
 import time
 
 import pytest
-from transfer_tools import BLOCK_BYTES, engine, prompt, request, run, wait_for
+from transfer_tools import BLOCK_BYTES, engine, prompt, request, run, wait_for, wait_until_empty
 
 from octavo.engine.messages import Abort
 from octavo.engine.runner import Runner
-from octavo.engine.transfer import peers
+from octavo.engine.transfer import fetcher, peers
 from octavo_backend import Backend
 from octavo_backend.cpu import CpuBackend
 from octavo_protocol import HandOver, Start
@@ -85,6 +85,43 @@ def test_a_lease_that_has_ended_costs_only_time(tiny_llama, expected, either_dep
         assert prefill.stats.kv_leases_expired == (end == "expiry")
         assert run(decode, LONG, hand_over=hand_over) == (expected, 0)
         assert decode.stats.kv_transfer_failures == 1
+
+
+def test_a_lease_is_given_back_while_every_fetch_waits(tiny_llama, monkeypatch):
+    pulling, go_on, pull = threading.Event(), threading.Event(), peers.Peers.pull
+
+    def held_up(*arguments):
+        pulling.set()
+        go_on.wait()
+        return pull(*arguments)
+
+    monkeypatch.setattr(fetcher, "MOST_FETCHES", 1)
+    monkeypatch.setattr(peers.Peers, "pull", held_up)
+    with pair(tiny_llama) as (prefill, decode), contextlib.ExitStack() as cleanup:
+        cleanup.callback(go_on.set)
+        run(decode, short := prompt(1, 40))
+        decode.submit([request(decode, LONG, hand_over=lend(prefill, LONG)[1])], [lambda _: None])
+        assert pulling.wait(30)
+        decode.submit([request(decode, short, hand_over=lend(prefill, short)[1])], [lambda _: None])
+        wait_for(lambda: (prefill.stats.running, prefill.stats.kv_blocks_used) == (0, 12))
+
+
+def test_an_engine_that_closes_gives_back_the_leases_that_it_has_used(tiny_llama, monkeypatch):
+    closing, connection, close = threading.Event(), peers.Peers._connection, fetcher.Fetcher.close
+
+    def not_before_closing(*arguments):
+        closing.wait(30)
+        return connection(*arguments)
+
+    monkeypatch.setattr(fetcher, "MOST_FETCHES", 1)
+    monkeypatch.setattr(peers.Peers, "_connection", not_before_closing)
+    monkeypatch.setattr(fetcher.Fetcher, "close", lambda own: (closing.set(), close(own)))
+    with engine(tiny_llama, role="prefill") as prefill:
+        with engine(tiny_llama, role="decode") as decode:
+            run(decode, LONG)
+            for _ in range(3):
+                run(decode, LONG, hand_over=lend(prefill, LONG)[1])
+        wait_until_empty(prefill)
 
 
 def test_an_engine_that_waits_for_a_lease_sleeps(tiny_llama):

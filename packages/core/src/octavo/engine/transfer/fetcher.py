@@ -168,4 +168,4 @@ class Fetcher:
 
     def _end_lease(self, sequence: Sequence) -> None:
         if (hand_over := self._hand_overs.pop(sequence, None)) and self._peers:
-            self._threads.submit(self._peers.release, hand_over)
+            self._peers.release(hand_over)

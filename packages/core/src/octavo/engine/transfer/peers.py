@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Signal:
 
 
 class Peers:
-    """For the fetches' threads."""
+    """Any thread may use it."""
 
     def __init__(self, dock: Dock, connect: Callable[[str], Connection], timeout: float) -> None:
         self._dock = dock
@@ -40,6 +41,8 @@ class Peers:
         self._timeout = timeout
         self._connections: OrderedDict[str, Connection] = OrderedDict()
         self._lock = threading.Lock()
+        # Not the fetches' threads, which may all be waiting for blocks.
+        self._releases = ThreadPoolExecutor(1, "octavo-release")
 
     def pull(self, hand_over: HandOver, names: Sequence[BlockHash], signal: Signal) -> Iterator[Bytes]:
         """The wire's pieces in order, as they arrive. Each arrival is good until the next is asked for."""
@@ -51,10 +54,11 @@ class Peers:
                 return
 
     def release(self, hand_over: HandOver) -> None:
-        """If this does not arrive, the lease expires."""
-        self._connection(hand_over).release(hand_over.ticket)
+        """Returns at once. If the message does not arrive, the lease expires."""
+        self._releases.submit(lambda: self._connection(hand_over).release(hand_over.ticket))
 
     def close(self) -> None:
+        self._releases.shutdown()
         for connection in self._connections.values():
             connection.close()
 
