@@ -9,7 +9,7 @@ import threading
 import time
 
 import pytest
-from transfer_tools import BLOCK_BYTES, engine, prompt, request, run, wait_for, wait_until_empty
+from transfer_tools import BLOCK_BYTES, engine, prompt, request, run, wait_for
 
 from octavo.engine.messages import Abort
 from octavo.engine.runner import Runner
@@ -116,12 +116,10 @@ def test_an_engine_that_closes_gives_back_the_leases_that_it_has_used(tiny_llama
     monkeypatch.setattr(fetcher, "MOST_FETCHES", 1)
     monkeypatch.setattr(peers.Peers, "_connection", not_before_closing)
     monkeypatch.setattr(fetcher.Fetcher, "close", lambda own: (closing.set(), close(own)))
-    with engine(tiny_llama, role="prefill") as prefill:
-        with engine(tiny_llama, role="decode") as decode:
-            run(decode, LONG)
-            for _ in range(3):
-                run(decode, LONG, hand_over=lend(prefill, LONG)[1])
-        wait_until_empty(prefill)
+    with pair(tiny_llama) as (prefill, decode):  # It closes decode, and then prefill must be empty.
+        run(decode, LONG)
+        for _ in range(3):
+            run(decode, LONG, hand_over=lend(prefill, LONG)[1])
 
 
 def test_an_engine_that_waits_for_a_lease_sleeps(tiny_llama):
