@@ -57,8 +57,11 @@ def linear(ops, rows, outputs, inputs=4096, gate="", **layout):
     matmul.multiply(empty(rows, inputs, dtype=matrix.dtype), matrix, tile, gate=gate)
 
 
-def attention(ops, tokens=4096, heads=(32, 8, 128), dtype=BF16, block=64, **options):
-    plan = cuda.Plan(*heads, dtype, tokens, "cpu", tiles.attention_tiling(heads[2], dtype))
+def attention(ops, tokens=4096, heads=(32, 8, 128), dtype=BF16, block=64, tma=False, **options):
+    tiling = tiles.attention_tiling(heads[2], dtype)
+    if tma:
+        tiling = replace(tiling, short=tiling.short._replace(tma=True), long=tiling.long._replace(tma=True))
+    plan = cuda.Plan(*heads, dtype, tokens, "cpu", tiling)
     q, k, v = empty(tokens, heads[0] + 2 * heads[1], heads[2]).split([heads[0], heads[1], heads[1]], 1)
     if options.pop("packed", False):
         cuda.packed_attention(q, k, v, plan, 0.1, **options)
@@ -107,6 +110,7 @@ W8A8 = {"codes": torch.int8, "bits": 8}
 INT8, INT4 = ({"codes": torch.int16, "bits": bits, "group": 64} for bits in (8, 4))
 ONCE = {
     "attention": attention,
+    "attention, TMA": partial(attention, tma=True),
     "matmul, 1 row, gated": partial(linear, rows=1, outputs=28672, gate="silu"),
     "matmul, int4": partial(linear, rows=1, outputs=4096, **INT4),
     "matmul, int8": partial(linear, rows=1, outputs=4096, **INT8),
@@ -121,6 +125,7 @@ MORE = {
     "experts, many tokens": partial(experts, tokens=2048, routing=Routing(2)),
     "attention, small blocks": partial(attention, block=16),
     "attention, fp8": partial(attention, dtype=FP8),
+    "attention, fp8, TMA": partial(attention, dtype=FP8, tma=True),
     "attention, float32": partial(attention, dtype=torch.float32),
     "attention, options": partial(attention, window=1024, soft_cap=50, slopes=empty(32, dtype=torch.float32)),
     "attention, packed": partial(attention, heads=(12, 12, 64), packed=True, window=65),
@@ -174,7 +179,7 @@ def inner_loop(kernel):
     return min((loop for loop in loops if any("MMA." in text for text in loop)), key=len, default=[])
 
 
-def inspect(kernel, two_tiles):
+def inspect(kernel, two_tiles, by_tma):
     """A line about it, and its faults."""
     usage, shared, layouts = dump(kernel, "-res-usage"), kernel.metadata.shared, kernel.asm["ttgir"]
     registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
@@ -191,6 +196,7 @@ def inspect(kernel, two_tiles):
         "too much shared memory": shared > card().shared_bytes,
         # Around the inner loop, attention's second sum may well wait in memory.
         "spills": count("LDL|STL") > len(loop) // 50 if loop else spilled > 64,
+        "no TMA in the loop": kernel.name == "attend" and by_tma and count("UTMALDG") < 2,
         "no tensor cores": multiplies and not loop,
         WAITS: 2 < count("GMMA") <= count("WARPGROUP.DEPBAR"),
         SHARES: in_words and count(r"\bSTS"),
@@ -211,7 +217,7 @@ def check(capability, cases):
     CompiledKernel.__getitem__ = lambda kernel, grid: loaded.append(kernel)
     print(f"sm_{capability}: the block mover is {len(nvrtc.compile_cubin(mover.SOURCE, capability))} bytes")
     for name, case in cases.items():
-        if "fp8" in name and capability < 89:
+        if ("fp8" in name and capability < 89) or ("TMA" in name and capability < 90):
             continue
         loaded.clear()
         try:
@@ -221,7 +227,8 @@ def check(capability, cases):
             failures += 1
             print(f"sm_{capability} {name}: FAILED\n{traceback.format_exc(-2)}", flush=True)
         for kernel in dict.fromkeys(loaded):
-            line, faults = inspect(kernel, sum(each.name == "attend" for each in set(loaded)) > 1)
+            two_tiles = sum(each.name == "attend" for each in set(loaded)) > 1
+            line, faults = inspect(kernel, two_tiles, "TMA" in name)
             failures += len(
                 set(faults) - {SHARES} if " by 16" in name else faults
             )  # Known: see docs/cuda.md.

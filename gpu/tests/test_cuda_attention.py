@@ -1,6 +1,7 @@
 """The functions of octavo_kv_cache.cuda. Tiles and segments are small here, so that few tokens cross many."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from octavo_backend import AttentionOptions, PagedCache, Spans
 from octavo_backend.cuda import tiles
 from octavo_backend.packed import PackedAttention
 from octavo_kv_cache import cuda as paged
+from octavo_kv_cache.cuda import attention
 from octavo_kv_cache.cuda.launch import card
 from octavo_kv_cache.cuda.tiling import QueryTile, Tiling
 from octavo_protocol import KVLayout
@@ -87,6 +89,33 @@ def test_a_token_has_the_same_bits_however_it_is_reached(cuda, heads, options):
     if options.get("dtype") == FP8 and card().capability < 89:
         pytest.skip("no fp8")
     check(Sequences(cuda.device, heads, 71, **options), [37, 70])
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "suits"),
+    [
+        (16, {"block": 32}, True),
+        (32, {"window": 21, "dtype": FP8}, True),
+        pytest.param(256, {"soft_cap": 1.5}, True, marks=pytest.mark.long),
+        pytest.param(24, {}, False, marks=pytest.mark.long),
+        pytest.param(16, {"block": 8}, False, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_tma_changes_no_bit(cuda, size, options, suits, monkeypatch):
+    if card().capability < 90:
+        pytest.skip("no TMA")
+    described, describe = [], attention._described
+    monkeypatch.setattr(attention, "_described", lambda *given: described.append(1) or describe(*given))
+    sequences = Sequences(cuda.device, (2, 2, size), 43, **options)
+    whole = sequences.step((0, 0, 43))
+    assert not described
+    tiles = {kind: getattr(SMALL, kind)._replace(tma=True) for kind in ("short", "long")}
+    sequences.plan.tiling = replace(SMALL, **tiles)
+    # Row 1 is NaN past each of these ends, which lie inside a tile.
+    assert torch.equal(sequences.step((1, 0, 37)), whole[:37])
+    assert torch.equal(sequences.step((1, 37, 39), (0, 42, 43)), whole[[37, 38, 42]])
+    assert bool(described) == suits
 
 
 def test_a_latent_head(cuda):

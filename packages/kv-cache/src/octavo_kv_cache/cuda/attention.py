@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor
 
 from octavo_kv_cache.cuda.kernels import attention, write
 from octavo_kv_cache.cuda.launch import card, launch, parts_of, power_of_2
@@ -96,28 +97,37 @@ def _attend(
     fills_the_card = max(2 * card().processors // across, 1)
     partials = plan._partial_totals, plan._partial_stats
     shape: dict[str, Any] = {"KV_HEADS": plan.kv_heads, "GROUP": plan.group, "SIZE": plan.size}
+    in_whole_tiles = block_size > 0 and block_size % tiling.keys == 0
+    suits_tma = card().capability >= 90 and in_whole_tiles and plan.size == width
     for kind, tile, programs in (
         (LONG, tiling.long, parts_of(len(q) * plan.group, tiling.long.rows)),
         (SHORT, tiling.short, max(min(2 * len(q), 8 * fills_the_card), fills_the_card)),
     ):
         if kind == LONG and len(q) <= MOST_SHORT_TOKENS:
             continue
+        tma = tile.tma and suits_tma
+        sources = (_described(k, tiling.keys, width), _described(v, tiling.keys, values)) if tma else (k, v)
         launch(
             attention.attend, (across, min(programs, 65_535)),
-            q, k, v, out, tables, plan._data, *partials, partials[1] if slopes is None else slopes,
+            q, *sources, out, tables, plan._data, *partials, partials[1] if slopes is None else slopes,
             q.stride(0), q.stride(1), tables.stride(0), kind, min(window or 0, 1 << 30),
             float(scale), float(cap or 0),
             KEY_STEP=k.stride(0), KEY_HEAD_STEP=k.stride(1), VALUE_STEP=v.stride(0),
             VALUE_HEAD_STEP=v.stride(1), BLOCK=block_size, WINDOWED=bool(window), CAPPED=bool(cap),
             SLOPED=slopes is not None, DTYPE=_MULTIPLIED_IN[k.dtype], ROWS=tile.rows, KEYS=tiling.keys,
             SEGMENT=tiling.segment, WIDTH=width, VALUES=values, BRANCHES=card().capability == 90,
-            warps=tile.warps, stages=tile.stages, **shape,
+            TMA=tma, warps=tile.warps, stages=tile.stages, **shape,
         )  # fmt: skip
     launch(
         attention.merge, (across, min(len(q), 8 * fills_the_card)), out, plan._data, *partials,
         ROWS=min(power_of_2(plan.group), 16), VALUES=values, **shape,
     )  # fmt: skip
     return out
+
+
+def _described(first_block: Tensor, rows: int, columns: int) -> Any:
+    """The descriptor has no end, so it reaches the blocks that follow."""
+    return create_ragged_descriptor(first_block.flatten(1), [rows, columns])
 
 
 def _check_blocks(blocks: Tensor, plan: Plan) -> None:

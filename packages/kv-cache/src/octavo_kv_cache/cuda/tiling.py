@@ -13,6 +13,9 @@ class QueryTile(NamedTuple):
     """A multiple of 16 for each warp, unless both kinds of span have this same tile."""
     warps: int
     stages: int
+    tma: bool = False
+    """Fetch keys and values by TMA, where it can: from capability 9.0, if the cache is paged, a block is
+    whole tiles, and a head's size is a power of 2 from 16 to 256."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ Each warp must own whole rows, since the order of a row's sum would otherwise fo
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import load_ragged
 
 from octavo_kv_cache.cuda.kernels.common import begin, tanh
 
@@ -42,6 +43,12 @@ def _load(starts, present, first, WIDTH: tl.constexpr, SIZE: tl.constexpr, DTYPE
     return tl.load(starts[:, None] + column, wanted, 0.0).to(DTYPE)
 
 
+@triton.jit
+def _fetch(descriptor, origin, count, first, DTYPE: tl.constexpr):
+    """Like `_load`, by TMA: the tile at row `origin`, of which `count` rows are present."""
+    return load_ragged(descriptor, origin.to(tl.int32), count, [0, first]).to(DTYPE)
+
+
 @triton.jit(do_not_specialize=["kind", "window"])
 def attend(
     queries, keys, values, out, tables, plan, partial_totals, partial_stats, slopes,
@@ -51,12 +58,13 @@ def attend(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     WINDOWED: tl.constexpr, CAPPED: tl.constexpr, SLOPED: tl.constexpr, DTYPE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr, WIDTH: tl.constexpr,
-    VALUES: tl.constexpr, BRANCHES: tl.constexpr, OVERLAP: tl.constexpr,
+    VALUES: tl.constexpr, BRANCHES: tl.constexpr, TMA: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Does the plan's items of one kind. A row is a token's query for one of a KV head's GROUP heads.
 
     With a BLOCK, attention is causal and paged. Without, keys lie beside their queries, and all are seen.
     With BRANCHES, only tiles at an edge are masked. Except on Hopper, that would make warps share rows.
+    With TMA, `keys` and `values` are ragged descriptors, and a tile lies in one block.
     """
     begin(OVERLAP)
     kv_head = tl.program_id(0) % KV_HEADS
@@ -102,10 +110,14 @@ def attend(
                 else:
                     origin = tl.load(table + where // BLOCK, stored, 0).to(tl.int64) * (2 * BLOCK)
                     offset = where % BLOCK
-                key = keys + kv_head * KEY_HEAD_STEP + origin * KEY_STEP + offset * KEY_STEP
-                value = values + kv_head * VALUE_HEAD_STEP + origin * VALUE_STEP + offset * VALUE_STEP
+                if not TMA:
+                    key = keys + kv_head * KEY_HEAD_STEP + origin * KEY_STEP + offset * KEY_STEP
+                    value = values + kv_head * VALUE_HEAD_STEP + origin * VALUE_STEP + offset * VALUE_STEP
 
-                if SIZE <= WIDTH:
+                if TMA:
+                    k = _fetch(keys, origin, high - base, kv_head * SIZE, DTYPE)
+                    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                elif SIZE <= WIDTH:
                     k = _load(key, stored, 0, WIDTH, SIZE, DTYPE)
                     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
                 else:  # A head too wide to keep at hand.
@@ -134,7 +146,10 @@ def attend(
                 weights = tl.exp2(tl.fma(scores, factor, -highest[:, None]))
                 decay = tl.exp2(top - highest)
                 top, mass = highest, tl.fma(mass, decay, tl.sum(weights, 1))
-                v = _load(value, stored, first_value, VALUES, SIZE, DTYPE)
+                if TMA:
+                    v = _fetch(values, origin, high - base, kv_head * SIZE + first_value, DTYPE)
+                else:
+                    v = _load(value, stored, first_value, VALUES, SIZE, DTYPE)
                 total = tl.dot(weights.to(DTYPE), v, total * decay[:, None], input_precision="ieee")
             all_top, all_mass, all_total = _join(all_top, all_mass, all_total, top, mass, total)
 
