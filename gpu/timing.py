@@ -30,7 +30,10 @@ class Attention:
         self.tables = torch.randperm(users * -(-context // ops.block_size)).view(users, -1).int()
         self.on_card = self.tables.to(ops.device)
         shape = (layers, self.tables.numel(), 2, ops.block_size, *heads[1:])
-        self.cache = torch.randn(shape, dtype=BF16, device=ops.device).to(dtype)
+        cache = torch.randn(shape, dtype=BF16, device=ops.device)
+        if filled := context % ops.block_size:  # So that a kernel which reads past the end is found out.
+            cache[:, self.on_card[:, -1], :, filled:] = torch.nan
+        self.cache = cache.to(dtype)
         self.q = torch.randn(users * count, heads[0], heads[2], dtype=BF16, device=ops.device)
         self.flops = 4 * users * count * (context - count / 2) * heads[0] * heads[2]
         self.bytes = users * context * 2 * heads[1] * heads[2] * dtype.itemsize

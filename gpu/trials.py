@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from dataclasses import replace
 from functools import partial
 
 import shapes
@@ -65,6 +66,24 @@ def attention_candidates(size, dtype):
         yield [Tiling(keys, segment, short, long) for short, long in zip(itertools.cycle(shorts), longs)]
 
 
+def decode_seconds(many, one, tiling):
+    """A step of one user is about a third as long, so its attention counts three times."""
+    return many.seconds(tiling) / 8 + 3 * one.seconds(tiling)
+
+
+def attention_line(tiling, prefill, many, one):
+    return (
+        f"{tiling}; {prefill.flops / prefill.seconds(tiling) / 1e12:.0f} TFLOP/s, "
+        f"{many.bytes / many.seconds(tiling) / 1e12:.2f} TB/s, one user {one.seconds(tiling) * 1e6:.1f} us"
+    )
+
+
+def tma_candidates(tiling, kind):
+    """That tiling, and then with other tiles for its "short" or "long" spans."""
+    sizes = [(64, 4, 2), (64, 4, 3), *[(128, 8, 3)] * (kind == "long")]
+    return [tiling, *(replace(tiling, **{kind: QueryTile(*size, tma=True)}) for size in sizes)]
+
+
 class Trials:
     def __init__(self, ops, configs, toy):
         self.ops, self.configs, self.toy = ops, configs, toy
@@ -75,9 +94,9 @@ class Trials:
     def entries(self, parts):
         """A name, and a function that puts its result into the card's table and returns a line about it."""
         for part in parts:
-            if part == "attention":
+            if part in ("attention", "tma"):
                 for heads, dtype in self._attentions():
-                    yield f"attention {heads} {dtype}", partial(self.attention, heads, dtype)
+                    yield f"{part} {heads} {dtype}", partial(getattr(self, part), heads, dtype)
             elif part == "overlap":
                 yield part, self.overlap
             else:
@@ -88,7 +107,7 @@ class Trials:
         """Each variant once, in the order of their timing. A matmul's does not depend on its shape."""
         jobs = {}
         for part in parts:
-            if part != "overlap":
+            if part not in ("overlap", "tma"):  # TMA's variants follow from the winners of attention.
                 jobs |= self._attention_variants() if part == "attention" else self._matmul_variants(part)
         for job in list(jobs.values())[index::count]:
             with only_loading(), contextlib.suppress(OutOfResources):
@@ -126,12 +145,7 @@ class Trials:
         )
 
     def attention(self, heads, dtype, table):
-        sizes = (
-            [(1, 40, 40), (2, 40, 1), (1, 40, 1, 2)]
-            if self.toy
-            else [(1, 8192, 8192), (256, 1500, 1), (1, 1024, 1, 32)]
-        )
-        prefill, many, one = (timing.Attention(self.ops, heads, dtype, *size) for size in sizes)
+        prefill, many, one = cases = self._attention_cases(heads, dtype)
         key, results = tiles.attention_key(heads[2], dtype), []
         for tilings in list(attention_candidates(heads[2], dtype))[: self.most]:
             name, tilings = (
@@ -144,8 +158,7 @@ class Trials:
 
                 def seconds(tiling, whole=whole):
                     same = all(torch.equal(prefill.work(tiling, last)(0), whole[-last:]) for last in (1, 32))
-                    # A step of one user is about a third as long, so its attention counts three times.
-                    return many.seconds(tiling) / 8 + 3 * one.seconds(tiling) if same else None
+                    return decode_seconds(many, one, tiling) if same else None
 
                 short, in_decode = self._quickest(f"{name}, short", tilings, seconds)
                 results.append(
@@ -153,10 +166,27 @@ class Trials:
                 )
         best = min(results, key=lambda result: result[0])[1]
         table.setdefault("attention", {})[key] = vars(best)
-        return (
-            f"{best}; {prefill.flops / prefill.seconds(best) / 1e12:.0f} TFLOP/s, "
-            f"{many.bytes / many.seconds(best) / 1e12:.2f} TB/s, one user {one.seconds(best) * 1e6:.1f} us"
-        )
+        return attention_line(best, *cases)
+
+    def tma(self, heads, dtype, table):
+        """Against the tiling that this card has now."""
+        key, best = tiles.attention_key(heads[2], dtype), tiles.attention_tiling(heads[2], dtype)
+        if card().capability < 90 or self.ops.block_size % best.keys:
+            return "needs a card of capability 9.0, and blocks of whole tiles"
+        prefill, many, one = cases = self._attention_cases(heads, dtype)
+        uneven = timing.Attention(self.ops, heads, dtype, 1, *(41, 40) if self.toy else (1100, 999))
+        for kind, checked, timed in (
+            ("long", uneven, prefill.seconds),
+            ("short", many, partial(decode_seconds, many, one)),
+        ):
+            expected = checked.work(best)(0)
+
+            def seconds(tiling, checked=checked, timed=timed, expected=expected):
+                return timed(tiling) if torch.equal(checked.work(tiling)(0), expected) else None
+
+            best = self._quickest(f"tma {key}, {kind}", tma_candidates(best, kind)[: self.most], seconds)[0]
+        table.setdefault("attention", {})[key] = vars(best)
+        return attention_line(best, *cases)
 
     def overlap(self, table):
         """Layers of the first model, for one user and for many."""
@@ -265,6 +295,15 @@ class Trials:
                 for tile in matmul_candidates(weight, rows)[: self.most]:
                     jobs[scheme, use, tile] = partial(product, x, weight, use, tile, {})
         return jobs
+
+    def _attention_cases(self, heads, dtype):
+        """A prefill, many users' decode, and one's."""
+        sizes = (
+            [(1, 40, 40), (2, 40, 1), (1, 40, 1, 2)]
+            if self.toy
+            else [(1, 8192, 8192), (256, 1500, 1), (1, 1024, 1, 32)]
+        )
+        return [timing.Attention(self.ops, heads, dtype, *size) for size in sizes]
 
     def _attention_variants(self):
         jobs = {}

@@ -21,7 +21,8 @@ from pathlib import Path
 import checkout
 import shapes
 
-PARTS = ["bfloat16", "attention", "overlap", "fp8", "int4"]
+PARTS = ["bfloat16", "attention", "overlap", "fp8", "int4", "tma"]
+"""TMA is last: a fault in it would end the process's use of the card."""
 
 
 def main():
