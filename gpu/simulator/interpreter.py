@@ -142,10 +142,11 @@ def install():
         variant = (kernel.fn.__qualname__, *map(str, _binder(kernel)(*arguments, **options)[1:]))
         assert variant in variants or state.capturing is None, f"{variant} would compile during a capture"
         assert min(grid) > 0 and max(grid[1:], default=0) < 1 << 16, f"a card has no grid of {grid}"
-        descriptors = {at: x for at, x in enumerate(arguments) if isinstance(x, TensorDescriptor)}
-        arguments = [x.base if at in descriptors else x for at, x in enumerate(arguments)]
-        # Without their tensors, which a graph must not keep alive.
-        forms = {at: {**vars(x), "base": None} for at, x in descriptors.items()}
+        # Descriptors without their tensors, which a graph must not keep alive.
+        forms = {
+            at: vars(x) | {"base": None} for at, x in enumerate(arguments) if isinstance(x, TensorDescriptor)
+        }
+        arguments = [x.base if at in forms else x for at, x in enumerate(arguments)]
         for name, x in zip(kernel.arg_names, arguments, strict=False):
             assert device.is_on_card(x) or not torch.is_tensor(x), (
                 f"{variant[0]} cannot reach the host's {name}"

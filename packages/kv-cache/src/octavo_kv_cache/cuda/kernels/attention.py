@@ -114,11 +114,11 @@ def attend(
                     key = keys + kv_head * KEY_HEAD_STEP + origin * KEY_STEP + offset * KEY_STEP
                     value = values + kv_head * VALUE_HEAD_STEP + origin * VALUE_STEP + offset * VALUE_STEP
 
-                if TMA:
-                    k = _fetch(keys, origin, high - base, kv_head * SIZE, DTYPE)
-                    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-                elif SIZE <= WIDTH:
-                    k = _load(key, stored, 0, WIDTH, SIZE, DTYPE)
+                if SIZE <= WIDTH:
+                    if TMA:
+                        k = _fetch(keys, origin, high - base, kv_head * SIZE, DTYPE)
+                    else:
+                        k = _load(key, stored, 0, WIDTH, SIZE, DTYPE)
                     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
                 else:  # A head too wide to keep at hand.
                     scores = tl.zeros([ROWS, KEYS], tl.float32)
