@@ -24,6 +24,7 @@ if "octavo.engine.parallel.rank" in sys.orig_argv:
     import simulator
     vars(simulator.state).update({})
     simulator.install()
+    exec({!r})
 """
 
 if SIMULATED:
@@ -93,9 +94,9 @@ def compiled():
 
 @pytest.fixture
 def cards(monkeypatch, tmp_path):
-    """Asks for so many. Simulated ones are like this process's own, but for `others`."""
+    """Asks for so many. Simulated ones are like this one, but for `others`. Their ranks first run `code`."""
 
-    def ask(count, **others):
+    def ask(count, code="", **others):
         if not SIMULATED:
             if torch.cuda.device_count() < count:
                 pytest.skip(f"needs {count} cards")
@@ -104,7 +105,7 @@ def cards(monkeypatch, tmp_path):
         monkeypatch.setattr(state, "records_torch", True)
         alike = {name: getattr(state, name) for name in ("card", "total_bytes", "hollow", "records_torch")}
         (site := tmp_path / "site").mkdir(exist_ok=True)
-        (site / "sitecustomize.py").write_text(_IN_EACH_RANK.format(alike | others))
+        (site / "sitecustomize.py").write_text(_IN_EACH_RANK.format(alike | others, code))
         paths = [site, Path(__file__).parents[1], os.environ.get("PYTHONPATH")]
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, filter(None, paths))))
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))

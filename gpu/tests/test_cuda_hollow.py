@@ -2,7 +2,9 @@
 
 import gc
 import json
+import os
 import random
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -320,19 +322,30 @@ def test_a_pipeline_refuses_an_adapter_whose_captured_step_leaves_too_little(car
         serve_every_size(llm)
 
 
-@pytest.mark.long
-def test_tensor_ranks_end_if_memory_goes_after_their_trial(cards, start, tmp_path, hollow, monkeypatch):
-    cards(2)
+def lose_memory_after_trial(patch=setattr):
+    from simulator.state import state
+
     try_alone = StageRunner.try_alone
 
     def then_lose_memory(runner):
         fits = try_alone(runner)
-        hollow.total_bytes -= hollow.torch.cuda.mem_get_info()[0]
+        state.total_bytes -= state.torch.cuda.mem_get_info()[0]
         return fits
 
-    monkeypatch.setattr(StageRunner, "try_alone", then_lose_memory)
+    patch(StageRunner, "try_alone", then_lose_memory)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rank", [0, 1])
+def test_tensor_ranks_end_if_memory_goes_after_their_trial(rank, cards, start, tmp_path, monkeypatch):
+    if rank:
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+        cards(2, f"import {__name__} as tests; tests.lose_memory_after_trial()")
+    else:
+        cards(2)
+        lose_memory_after_trial(monkeypatch.setattr)
     folder = adapter(tmp_path / "a", 8)
     with start(tensor_parallel=2) as llm:
         for attempt in lambda: llm.load_lora("a", folder), lambda: serve_every_size(llm):
-            with pytest.raises(OctavoError, match="rank 0 ran out of memory in a step with the new adapter"):
+            with pytest.raises(OctavoError, match=f"rank {rank} ran out of memory in a step with the new"):
                 attempt()
