@@ -71,6 +71,14 @@ def decode_seconds(many, one, tiling):
     return many.seconds(tiling) / 8 + 3 * one.seconds(tiling)
 
 
+def overall_seconds(prefill, many, one, tiling):
+    return prefill.seconds(tiling) / 30 + decode_seconds(many, one, tiling)
+
+
+def short_spans_agree(prefill, tiling, whole):
+    return all(torch.equal(prefill.work(tiling, last)(0), whole[-last:]) for last in (1, 32))
+
+
 def attention_line(tiling, prefill, many, one):
     return (
         f"{tiling}; {prefill.flops / prefill.seconds(tiling) / 1e12:.0f} TFLOP/s, "
@@ -153,24 +161,22 @@ class Trials:
                 tilings[: self.most],
             )
             with contextlib.suppress(OutOfResources, LookupError):
-                long, in_prefill = self._quickest(f"{name}, long", tilings, prefill.seconds)
+                long = self._quickest(f"{name}, long", tilings, prefill.seconds)[0]
                 whole = prefill.work(long)(0)
 
                 def seconds(tiling, whole=whole):
-                    same = all(torch.equal(prefill.work(tiling, last)(0), whole[-last:]) for last in (1, 32))
+                    same = short_spans_agree(prefill, tiling, whole)
                     return decode_seconds(many, one, tiling) if same else None
 
-                short, in_decode = self._quickest(f"{name}, short", tilings, seconds)
-                results.append(
-                    (in_prefill / 30 + in_decode, Tiling(long.keys, long.segment, short.short, long.long))
-                )
-        best = min(results, key=lambda result: result[0])[1]
+                results.append(replace(self._quickest(f"{name}, short", tilings, seconds)[0], long=long.long))
+        best = self._quickest(f"attention {key}", results, partial(overall_seconds, *cases))[0]
         table.setdefault("attention", {})[key] = vars(best)
         return attention_line(best, *cases)
 
     def tma(self, heads, dtype, table):
-        """Against the tiling that this card has now."""
-        key, best = tiles.attention_key(heads[2], dtype), tiles.attention_tiling(heads[2], dtype)
+        """Against the tiling that this card has now. If blocks are not whole tiles of it, from the rule's."""
+        key, now = tiles.attention_key(heads[2], dtype), tiles.attention_tiling(heads[2], dtype)
+        best = default_tiling(heads[2], dtype) if self.ops.block_size % now.keys else now
         if card().capability < 90 or self.ops.block_size % best.keys:
             return "needs a card of capability 9.0, and blocks of whole tiles"
         prefill, many, one = cases = self._attention_cases(heads, dtype)
@@ -185,6 +191,13 @@ class Trials:
                 return timed(tiling) if torch.equal(checked.work(tiling)(0), expected) else None
 
             best = self._quickest(f"tma {key}, {kind}", tma_candidates(best, kind)[: self.most], seconds)[0]
+        if best.keys != now.keys:
+
+            def overall(tiling):
+                same = short_spans_agree(prefill, tiling, prefill.work(tiling)(0))
+                return overall_seconds(*cases, tiling) if same else None
+
+            best = self._quickest(f"tma {key}", [now, best], overall)[0]
         table.setdefault("attention", {})[key] = vars(best)
         return attention_line(best, *cases)
 

@@ -1,6 +1,7 @@
 """What the tuner may put into the table, and the engine's use of it."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import shapes
@@ -41,6 +42,21 @@ def test_an_engine_tuned_to_tma_answers_as_before(toy, tune_tma, monkeypatch):
     tiling = tiles.attention_tiling(16, torch.bfloat16)
     assert (tiling.short.tma, tiling.long.tma, inexact) == (True, True, [])
     assert answer() == before
+
+
+@pytest.mark.parametrize(("wide_seconds", "winner"), [(2, (64, True)), (0.5, (128, False))])
+def test_tma_is_tried_against_tiles_too_wide_for_it(wide_seconds, winner, tune_tma, monkeypatch):
+    wide = replace(tiles.attention_tiling(16, torch.bfloat16), keys=128)
+    monkeypatch.setattr(tiles, "attention_tiling", lambda *_: wide)
+    usual = trials.timing.Attention.seconds
+    monkeypatch.setattr(
+        trials.timing.Attention,
+        "seconds",
+        lambda case, own: wide_seconds if own == wide else usual(case, own),
+    )
+    table, inexact = tune_tma()
+    (found,) = table["attention"].values()
+    assert ((found["keys"], found["long"][3]), inexact) == (winner, [])
 
 
 def test_tma_that_gives_other_bits_is_dropped(tune_tma, monkeypatch):
