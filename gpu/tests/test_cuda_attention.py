@@ -110,8 +110,8 @@ def test_tma_changes_no_bit(cuda, size, options, suits, monkeypatch):
     sequences = Sequences(cuda.device, (2, 2, size), 43, **options)
     whole = sequences.step((0, 0, 43))
     assert not described
-    tiles = {kind: getattr(SMALL, kind)._replace(tma=True) for kind in ("short", "long")}
-    sequences.plan.tiling = replace(SMALL, **tiles)
+    by_tma = {kind: getattr(SMALL, kind)._replace(tma=True) for kind in ("short", "long")}
+    sequences.plan.tiling = replace(SMALL, **by_tma)
     # Row 1 is NaN past each of these ends, which lie inside a tile.
     assert torch.equal(sequences.step((1, 0, 37)), whole[:37])
     assert torch.equal(sequences.step((1, 37, 39), (0, 42, 43)), whole[[37, 38, 42]])

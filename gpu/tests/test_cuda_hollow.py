@@ -345,7 +345,8 @@ def test_tensor_ranks_end_if_memory_goes_after_their_trial(rank, cards, start, t
         cards(2)
         lose_memory_after_trial(monkeypatch.setattr)
     folder = adapter(tmp_path / "a", 8)
+    problem = f"rank {rank} ran out of memory in a step with the new adapter"
     with start(tensor_parallel=2) as llm:
         for attempt in lambda: llm.load_lora("a", folder), lambda: serve_every_size(llm):
-            with pytest.raises(OctavoError, match=f"rank {rank} ran out of memory in a step with the new"):
+            with pytest.raises(OctavoError, match=problem):
                 attempt()
