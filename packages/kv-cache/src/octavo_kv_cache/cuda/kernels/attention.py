@@ -2,7 +2,7 @@
 
 Keys are taken in tiles at absolute positions. The softmax starts afresh at each segment of a fixed size,
 and segments are merged in order, here or in `merge`. A wholly hidden tile or segment changes nothing.
-Each warp must own whole rows, since the order of a row's sum would otherwise follow the number of warps.
+prefill.cu does the same arithmetic, so change both or neither.
 """
 
 import triton
@@ -31,6 +31,21 @@ def _join(top, mass, total, later_top, later_mass, later_total):
     early, late = tl.exp2(top - highest), tl.exp2(later_top - highest)
     mass = tl.fma(later_mass, late, mass * early)
     return highest, mass, tl.fma(later_total, late[:, None], total * early[:, None])
+
+
+@triton.jit
+def _row_sums(x, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """Neighbours, and then halves. One `tl.sum` would choose its order by the layout at hand."""
+    x = tl.sum(tl.reshape(x, [ROWS, KEYS // 2, 2]), 2)
+    for level in tl.static_range(2, 8):
+        if KEYS >> level > 1:
+            x = tl.sum(tl.reshape(x, [ROWS, 2, KEYS >> level]), 1)
+    return tl.sum(x, 1)
+
+
+@triton.jit
+def _mean(total, mass):
+    return total * tl.div_rn(tl.full(mass.shape, 1.0, tl.float32), mass)[:, None]
 
 
 @triton.jit
@@ -145,7 +160,7 @@ def attend(
                 highest = tl.maximum(top, tl.max(scores, 1) * factor)
                 weights = tl.exp2(tl.fma(scores, factor, -highest[:, None]))
                 decay = tl.exp2(top - highest)
-                top, mass = highest, tl.fma(mass, decay, tl.sum(weights, 1))
+                top, mass = highest, tl.fma(mass, decay, _row_sums(weights, ROWS, KEYS))
                 if TMA:
                     v = _fetch(values, origin, high - base, kv_head * SIZE + first_value, DTYPE)
                 else:
@@ -157,7 +172,7 @@ def attend(
         wanted = present[:, None] & (column < SIZE)
         if slot < 0:
             place = (token * (KV_HEADS * GROUP) + head) * SIZE
-            result = (all_total / all_mass[:, None]).to(out.dtype.element_ty)
+            result = _mean(all_total, all_mass).to(out.dtype.element_ty)
             tl.store(out + place[:, None] + column, result, wanted)
         else:
             part = (slot + tl.arange(0, ROWS)) * KV_HEADS + kv_head
@@ -195,5 +210,5 @@ def merge(
                 later_total = tl.load(partial_totals + part[:, None] * SIZE + column, wanted, 0.0)
                 top, mass, total = _join(top, mass, total, later_top, later_mass, later_total)
             place = ((first_token + row // GROUP) * KV_HEADS + kv_head) * GROUP + row % GROUP
-            result = (total / mass[:, None]).to(out.dtype.element_ty)
+            result = _mean(total, mass).to(out.dtype.element_ty)
             tl.store(out + place[:, None] * SIZE + column, result, wanted)
