@@ -89,13 +89,14 @@ def multiply(
         out = x.new_empty(rows, *x.shape[1:-1], outputs, dtype=weight.dtype)
     # Each expert may leave one tile part empty.
     row_tiles = min(rows, rows // tile.rows + weight.count) if assigned else parts_of(rows, tile.rows)
-    scales = weight.or_data(weight.scales)
+    scales, row_bytes = weight.or_data(weight.scales), weight.data.shape[1] * weight.data.itemsize
+    ahead = 0 if row_bytes % 32 else min(tile.ahead, row_bytes)
     launch(
         kernels.matmul, (row_tiles * parts_of(outputs, width), 1 if assigned else weight.count),
         x, weight.or_data(x_scales), weight.data, scales, weight.or_data(weight.offsets),
         weight.or_data(weight.bias), out, *(assigned[:2] if assigned else (out, out)),
         assigned.tokens if assigned else rows, row_tiles, weight.count, outputs, weight.inputs,
-        *rowwise.steps(x), weight.data.shape[1], scales.shape[1], out.stride(0),
+        *rowwise.steps(x), weight.data.shape[1], scales.shape[1], out.stride(0), ahead, tile.handover,
         BITS=weight.bits, GROUP=weight.group, OFFSET=weight.offsets is not None,
         BIASED=weight.bias is not None, GATE=gate, FAN=rows // len(x),
         EXPERTS=max(power_of_2(weight.count), 2) if assigned else 0,

@@ -25,6 +25,10 @@ class Tile(NamedTuple):
     stages: int
     cublas: bool = False
     """Whether cuBLAS is quicker. It is used only once it has given the same bits as this tile."""
+    ahead: int = 0
+    """If kernels overlap: how many bytes of each output's weights are fetched while earlier kernels run."""
+    handover: int = 1
+    """If they overlap, the next may start: 0 at once, 1 when the earlier ones end, 2 when the sums do."""
 
 
 @functools.cache

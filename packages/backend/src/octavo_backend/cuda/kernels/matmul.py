@@ -5,12 +5,26 @@ No sum is split among programs, so a row's bits depend neither on the other rows
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from octavo_backend.cuda.kernels.codes import by_column, widened_code_in
 from octavo_backend.cuda.kernels.rowwise import activate
-from octavo_kv_cache.cuda.kernels.common import begin
 
 _BAND = tl.constexpr(8)  # So many tiles of rows share each tile of the weight while it is in the L2 cache.
+
+
+@triton.jit
+def _prefetch(starts, size):
+    """Into the L2 cache: `size` bytes, a multiple of 32, from each pointer."""
+    halves = starts.to(tl.pointer_type(tl.int8))[:, None] + tl.arange(0, 2)[None, :] * (size // 2)
+    CODE: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(CODE, "=r,l,r", [halves, size // 2], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _let_next_start(now, OVERLAP: tl.constexpr):
+    if OVERLAP and now:
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -67,10 +81,11 @@ def _product(
     return total.to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["rows", "row_tiles", "stacked"])
+@triton.jit(do_not_specialize=["rows", "row_tiles", "stacked", "ahead", "handover"])
 def matmul(
     x, x_scales, data, scales, offsets, bias, out, counts, members,
     rows, row_tiles, stacked, outputs, inputs, x_step, x_head_step, data_step, scale_step, out_step,
+    ahead, handover,
     BITS: tl.constexpr, GROUP: tl.constexpr, OFFSET: tl.constexpr, BIASED: tl.constexpr,
     GATE: tl.constexpr, EXPERTS: tl.constexpr, FAN: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr, OVERLAP: tl.constexpr,
@@ -80,7 +95,7 @@ def matmul(
     With a GATE, which names an activation, a weight has `outputs` gates and then as many other outputs.
     With EXPERTS, `members[e]` lists `counts[e]` rows of `out`, and row i takes row i // FAN of x.
     """
-    begin(OVERLAP)
+    _let_next_start(handover == 0, OVERLAP)
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATE != "" else OUTPUTS
     in_band = _BAND * tl.cdiv(outputs, WIDTH)
     band, within = tl.program_id(0) // in_band * _BAND, tl.program_id(0) % in_band
@@ -88,6 +103,8 @@ def matmul(
     row_tile, first_output = band + within % height, within // height * WIDTH
     head = tl.program_id(1)
     if EXPERTS > 0:
+        if OVERLAP:
+            gdc_wait()
         each = tl.arange(0, EXPERTS)
         tiles = tl.cdiv(tl.load(counts + each, each < stacked, 0), ROWS)
         before = tl.cumsum(tiles, 0) <= row_tile
@@ -110,6 +127,11 @@ def matmul(
     line = matrix.to(tl.int64) * (outputs * (OUTPUTS // WIDTH)) + own
     weights = data + line * data_step
     starts = x + (row // FAN).to(tl.int64) * x_step + head * x_head_step
+    if OVERLAP:  # The memory would idle while the small kernels ahead of this one run.
+        if ahead > 0:
+            _prefetch(weights, ahead)
+        gdc_wait()
+    _let_next_start(handover == 1, OVERLAP)
     if GROUP > 0:
         total = _grouped_product(
             weights, scales + line * scale_step, offsets + line * scale_step, starts, present, inputs,
@@ -120,6 +142,7 @@ def matmul(
         if BITS > 0:
             row_scales = tl.load(x_scales + row // FAN * tl.num_programs(1) + head, present, 0.0)
             total = total * tl.load(scales + line)[:, None] * row_scales[None, :]
+    _let_next_start(handover == 2, OVERLAP)
     if BIASED:
         total += tl.load(bias + line).to(tl.float32)[:, None]
     if GATE != "":

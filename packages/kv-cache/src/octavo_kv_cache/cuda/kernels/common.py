@@ -7,10 +7,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def begin(OVERLAP: tl.constexpr):
-    """Every kernel's first statement: before it, the kernel ahead may still be running."""
+    """Until this, earlier kernels may still be running. The next may start now, and waits in its turn."""
     if OVERLAP:
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit
