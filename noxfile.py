@@ -116,7 +116,11 @@ def lint(session):
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     native = [*Path("packages/backend").glob("native/*"), *Path("packages/backend").glob("tests/neon/*.cpp")]
-    session.run("clang-format", "--dry-run", "--Werror", *native)
+    native += Path("packages/kv-cache/src").rglob("*.cu*")
+    native += Path("gpu/simulator").glob("*.h")
+    session.run(
+        "clang-format", "--style=file:packages/backend/.clang-format", "--dry-run", "--Werror", *native
+    )
     session.run("mypy")
     sources = os.pathsep.join(f"packages/{name}/src" for name in PACKAGES)
     session.run("lint-imports", env={"PYTHONPATH": sources})

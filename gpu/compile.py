@@ -5,8 +5,8 @@
     python gpu/compile.py -k attention --cards 90
 
 A kernel fails if it needs more shared memory than the card has, spills registers in its inner loop, misses
-the tensor cores, widens integer codes outside registers, or lays out attention's rows in a way that would
-not be exact.
+the tensor cores, widens integer codes outside registers, shares a row of attention among warps, or touches
+memory before it has waited for earlier kernels.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from octavo_backend import Experts, LowRank, Norm, Routing
 from octavo_backend.cuda import CudaBackend, matmul, rowwise, tiles
 from octavo_backend.cuda.weights import CardWeight
 from octavo_kv_cache import cuda
-from octavo_kv_cache.cuda import mover, nvrtc
+from octavo_kv_cache.cuda import mover, nvrtc, prefill
 from octavo_kv_cache.cuda.launch import card, only_loading
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -163,17 +163,24 @@ MORE = {
 }
 
 
-def dump(kernel, what):
+def dump(cubin, what):
     with tempfile.NamedTemporaryFile() as file:
-        file.write(kernel.asm["cubin"])
+        file.write(cubin)
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, what, file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def inner_loop(kernel):
+def instructions(cubin):
+    return [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,})\*/ +(.*?);", dump(cubin, "-sass"))]
+
+
+def places(code, pattern):
+    return [at for at, text in code if re.search(pattern, text)]
+
+
+def inner_loop(code):
     """The instructions of the shortest loop that uses the tensor cores."""
-    code = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,})\*/ +(.*?);", dump(kernel, "-sass"))]
     jumps = [(int(to[1], 16), at) for at, text in code if (to := re.search(r"BRA.* 0x(\w+)", text))]
     loops = [[text for at, text in code if start <= at <= end] for start, end in jumps]
     return min((loop for loop in loops if any("MMA." in text for text in loop)), key=len, default=[])
@@ -181,10 +188,13 @@ def inner_loop(kernel):
 
 def inspect(kernel, two_tiles, by_tma):
     """A line about it, and its faults."""
-    usage, shared, layouts = dump(kernel, "-res-usage"), kernel.metadata.shared, kernel.asm["ttgir"]
+    cubin = kernel.asm["cubin"]
+    usage, shared, layouts = dump(cubin, "-res-usage"), kernel.metadata.shared, kernel.asm["ttgir"]
     registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     multiplies = kernel.name in ("matmul", "attend") and not re.search(r"tt\.dot .*: tensor<\w+xf32", layouts)
-    loop = inner_loop(kernel) if multiplies else []
+    code = instructions(cubin)
+    loop = inner_loop(code) if multiplies else []
+    waits, accesses = places(code, "ACQBULK"), places(code, r"\b(LDG|STG|ATOMG|RED\b|REDG|UTMALDG)")
     warps = set(re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", layouts))
 
     in_words = "lop3.b32" in layouts
@@ -197,6 +207,7 @@ def inspect(kernel, two_tiles, by_tma):
         # Around the inner loop, attention's second sum may well wait in memory.
         "spills": count("LDL|STL") > len(loop) // 50 if loop else spilled > 64,
         "no TMA in the loop": kernel.name == "attend" and by_tma and count("UTMALDG") < 2,
+        "does not wait": card().overlap and not (waits and waits[0] < accesses[0]),
         "no tensor cores": multiplies and not loop,
         WAITS: 2 < count("GMMA") <= count("WARPGROUP.DEPBAR"),
         SHARES: in_words and count(r"\bSTS"),
@@ -204,6 +215,22 @@ def inspect(kernel, two_tiles, by_tma):
     }
     line = f"{kernel.name:7} {registers:3} registers {spilled:4} bytes spilled {shared:6} shared"
     line += f", {len(loop)} in the loop" * bool(loop)
+    return line, [name for name, found in faults.items() if found]
+
+
+def inspect_prefill(*shape):
+    """Like `inspect`, for prefill.cu."""
+    code = instructions(nvrtc.compile_cubin(prefill.source(*shape), "90a"))
+    first, last = places(code, r"DEPBAR.LE gsb0, 0x1"), places(code, r"DEPBAR.LE gsb0, 0x0")
+    end = next((at for at in last if first and at > first[0]), 0)
+    beside = sum(first[0] < at < end for at in places(code, "MUFU.EX2")) if first else 0
+    faults = {
+        "spills": places(code, "LDL|STL"),
+        "keeps its registers": len(places(code, "USETMAXREG")) != 2,
+        WAITS: len(last) > 3,
+        "the softmax waits for the values": beside < 32,
+    }
+    line = f"prefill {len(code)} instructions, {beside} exponentials beside a product"
     return line, [name for name, found in faults.items() if found]
 
 
@@ -216,6 +243,10 @@ def check(capability, cases):
     card().overlap = capability >= 90  # Whatever the table says: it only adds to the code.
     CompiledKernel.__getitem__ = lambda kernel, grid: loaded.append(kernel)
     print(f"sm_{capability}: the block mover is {len(nvrtc.compile_cubin(mover.SOURCE, capability))} bytes")
+    for shape in [(BF16, 8, 4, 128, 64, 512), (torch.half, 3, 3, 64, 128, 256)] * (capability == 90):
+        line, faults = inspect_prefill(*shape)
+        failures += len(faults)
+        print(f"sm_90 {f'specialized, heads of {shape[3]}':32} {line} {', '.join(faults).upper()}")
     for name, case in cases.items():
         if ("fp8" in name and capability < 89) or ("TMA" in name and capability < 90):
             continue

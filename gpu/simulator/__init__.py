@@ -1,13 +1,14 @@
 """Stands in for a GPU, so that all of the cuda backend runs on a machine with none.
 
-It replaces torch.cuda, NCCL and the driver, and nothing of Octavo. Everything happens at once and in
-order, so it cannot show a race, a speed, or what real tensor cores round.
+It replaces torch.cuda, NCCL and the driver, and of Octavo only hopper.cuh and the loading of prefill.cu.
+Kernels run at once and in order, so it cannot show a race between them, a speed, or what real tensor
+cores round.
 """
 
 import os
 import sys
 
-from simulator import driver, nccl, torch_cuda
+from simulator import driver, hopper, nccl, torch_cuda
 from simulator.state import state
 
 
@@ -21,6 +22,7 @@ def install(interpret: bool = True) -> None:
         interpreter.install()
     torch_cuda.install()
     driver.install()
+    hopper.install()
     nccl.install()
 
 

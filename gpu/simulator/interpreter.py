@@ -67,6 +67,18 @@ def _rounded_once(plain, exact):
     return operation
 
 
+def _in_float64(plain, exact):
+    """For float32. The interpreter rounds an fma's product, and numpy's exp2 is not that of hopper.h."""
+
+    def operation(self, *operands):
+        if operands[0].dtype.scalar != tl.float32:
+            return plain(self, *operands)
+        result = exact(*(x.data.astype(np.float64) for x in operands))
+        return interpreter.TensorHandle(result.astype(np.float32), tl.float32)
+
+    return operation
+
+
 def _assembly(text, constraints, operands, dtype, is_pure, pack):
     """PTX's shr and lop3, on one register that holds two 16-bit values."""
     (words,), registers = operands, {}
@@ -120,6 +132,8 @@ def install():
     builder.create_dot = _dot
     for name, exact in {"fsub": np.subtract, "fmul": np.multiply, "fma": lambda a, b, c: a * b + c}.items():
         setattr(builder, f"create_{name}", _rounded_once(getattr(builder, f"create_{name}"), exact))
+    builder.create_fma = _in_float64(builder.create_fma, lambda a, b, c: a * b + c)
+    builder.create_exp2 = _in_float64(builder.create_exp2, np.exp2)
     builder.binary_op = _keeping_booleans(builder.binary_op)
     native = interpreter._interpreter
     names = {name: getattr(native, name) for name in dir(native)}

@@ -12,7 +12,7 @@ from octavo_backend import AttentionOptions, PagedCache, Spans
 from octavo_backend.cuda import tiles
 from octavo_backend.packed import PackedAttention
 from octavo_kv_cache import cuda as paged
-from octavo_kv_cache.cuda import attention
+from octavo_kv_cache.cuda import attention, prefill
 from octavo_kv_cache.cuda.launch import card
 from octavo_kv_cache.cuda.tiling import QueryTile, Tiling
 from octavo_protocol import KVLayout
@@ -35,16 +35,20 @@ class Sequences:
     def split(self, qkv):
         return qkv.split([self.heads[0], self.heads[1], self.heads[1]], 1)
 
-    def step(self, *spans):
+    def write(self, *spans):
         """Of a row and the positions from and to. One row of padding follows."""
         rows, starts, ends = np.array(spans).T
         self.plan.update(rows, starts, ends - starts, self.tables.numpy(), self.block)
         q, k, v = self.split(torch.cat([*(self.qkv[a:b] for _, a, b in spans), self.qkv[:1] * torch.nan]))
+        paged.write_kv(self.blocks, k, v, self.plan)
+        return q
+
+    def step(self, *spans):
+        q = self.write(*spans)
         options = {
             name: q.new_tensor(x, dtype=torch.float32) if name == "slopes" else x
             for name, x in self.options.items()
         }
-        paged.write_kv(self.blocks, k, v, self.plan)
         out = paged.paged_attention(
             q, self.blocks, self.tables.to(q.device), self.plan, self.scale, **options
         )
@@ -116,6 +120,38 @@ def test_tma_changes_no_bit(cuda, size, options, suits, monkeypatch):
     assert torch.equal(sequences.step((1, 0, 37)), whole[:37])
     assert torch.equal(sequences.step((1, 37, 39), (0, 42, 43)), whole[[37, 38, 42]])
     assert bool(described) == suits
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "options", "suits"),
+    [
+        ((7, 1, 128), torch.half, {}, True),  # Enough results that a sum in another order shows.
+        ((2, 2, 64), BF16, {"block": 128}, True),
+        pytest.param((1, 1, 64), BF16, {"window": 50}, False, marks=pytest.mark.long),
+        pytest.param((1, 1, 64), BF16, {"soft_cap": 1.5}, False, marks=pytest.mark.long),
+        pytest.param((1, 1, 64), BF16, {"slopes": (0.3,)}, False, marks=pytest.mark.long),
+        pytest.param((1, 1, 64), BF16, {"block": 32}, False, marks=pytest.mark.long),
+        pytest.param((1, 1, 64), FP8, {}, False, marks=pytest.mark.long),
+        pytest.param((1, 1, 80), BF16, {}, False, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_hoppers_own_prefill_has_the_same_bits(cuda, heads, dtype, options, suits, monkeypatch):
+    if card().capability != 90:
+        pytest.skip("needs Hopper")
+    used, attend = [], prefill.attend
+    monkeypatch.setattr(prefill, "attend", lambda *given: used.append(1) or attend(*given))
+    tiling = replace(SMALL, keys=64, segment=192)
+    sequences = Sequences(cuda.device, heads, 420, **{"block": 64} | options, dtype=dtype, tiling=tiling)
+    sequences.qkv = sequences.qkv.to(BF16 if dtype == FP8 else dtype)
+    # Row 1 is NaN past these ends. The keys of the second go round the ring of tiles, in three segments.
+    spans = (0, 0, 45), (1, 351, 400), (0, 45, 46)
+    sequences.write((1, 0, 351))
+    expected = sequences.step(*spans)
+    assert not used
+    sequences.plan.tiling = replace(tiling, long=tiling.long._replace(specialized=True))
+    assert torch.equal(sequences.step(*spans), expected)
+    assert bool(used) == suits
 
 
 def test_a_latent_head(cuda):

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
 
+from octavo_kv_cache.cuda import prefill
 from octavo_kv_cache.cuda.kernels import attention, write
 from octavo_kv_cache.cuda.launch import card, launch, parts_of, power_of_2
 from octavo_kv_cache.cuda.plan import HEADER, LONG, MOST_SHORT_TOKENS, SHORT, Plan
@@ -99,11 +100,15 @@ def _attend(
     shape: dict[str, Any] = {"KV_HEADS": plan.kv_heads, "GROUP": plan.group, "SIZE": plan.size}
     in_whole_tiles = block_size > 0 and block_size % tiling.keys == 0
     suits_tma = card().capability >= 90 and in_whole_tiles and plan.size == width
+    is_plain = not (window or cap) and slopes is None
     for kind, tile, programs in (
         (LONG, tiling.long, parts_of(len(q) * plan.group, tiling.long.rows)),
         (SHORT, tiling.short, max(min(2 * len(q), 8 * fills_the_card), fills_the_card)),
     ):
         if kind == LONG and len(q) <= MOST_SHORT_TOKENS:
+            continue
+        if kind == LONG and tile.specialized and is_plain and prefill.suits(q, k, block_size, plan):
+            prefill.attend(q, k, out, tables, block_size, plan, scale)
             continue
         tma = tile.tma and suits_tma
         sources = (_described(k, tiling.keys, width), _described(v, tiling.keys, values)) if tma else (k, v)

@@ -11,8 +11,7 @@ struct alignas(16) Wide {
 
 // A thread owns the same bytes of every block, and takes the pairs in order. So a later pair may read
 // what an earlier one wrote.
-template <class Unit>
-__device__ void move_as(Side from, Side to, const int* pairs, long long count, long long size) {
+template <class Unit> __device__ void move_as(Side from, Side to, const int* pairs, long long count, long long size) {
     long long first = (blockIdx.x * (long long)blockDim.x + threadIdx.x) * sizeof(Unit);
     long long step = gridDim.x * (long long)blockDim.x * sizeof(Unit);
     for (long long offset = first; offset < size; offset += step) {
@@ -27,8 +26,6 @@ __device__ void move_as(Side from, Side to, const int* pairs, long long count, l
 extern "C" __global__ void move_blocks(Side from, Side to, const int* pairs, long long count, long long size) {
     long long bits = (long long)from.data | from.layer_step | from.block_step | size;
     bits |= (long long)to.data | to.layer_step | to.block_step;
-    if (bits % sizeof(Wide) == 0)
-        move_as<Wide>(from, to, pairs, count, size);
-    else
-        move_as<char>(from, to, pairs, count, size);
+    if (bits % sizeof(Wide) == 0) move_as<Wide>(from, to, pairs, count, size);
+    else move_as<char>(from, to, pairs, count, size);
 }

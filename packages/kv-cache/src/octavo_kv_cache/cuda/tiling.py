@@ -10,12 +10,14 @@ from octavo_kv_cache.cuda.launch import card
 
 class QueryTile(NamedTuple):
     rows: int
-    """A multiple of 16 for each warp, unless both kinds of span have this same tile."""
+    """With fewer than 16 for each warp, the softmax goes through shared memory."""
     warps: int
     stages: int
     tma: bool = False
     """Fetch keys and values by TMA, where it can: from capability 9.0, if the cache is paged, a block is
     whole tiles, and a head's size is a power of 2 from 16 to 256."""
+    specialized: bool = False
+    """For long spans: use prefill.cu where it suits. The tile must have 128 rows."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def default_tiling(size: int, dtype: torch.dtype) -> Tiling:
     short = QueryTile(64, 4, stages)
     if size > 128:
         return Tiling(32, 512, short, short)
-    if card().capability > 90:  # One tile for both is exact, however the compiler lays it out there.
+    if card().capability > 90:  # One tile for both is exact, whatever the tensor cores do there.
         return Tiling(64, 512, short, short)
     if card().capability < 90:  # Four warps would share the rows of a tile that is wider than high.
         short = QueryTile(16, 1, stages)
