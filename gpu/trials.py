@@ -1,4 +1,4 @@
-"""tune.py's candidates, and how each is judged."""
+"""How tune.py judges its candidates."""
 
 import contextlib
 import itertools
@@ -9,14 +9,20 @@ from functools import partial
 import shapes
 import timing
 import torch
+from candidates import (
+    attention_candidates,
+    matmul_candidates,
+    other_handovers,
+    other_prefetches,
+    other_sizes,
+    tma_candidates,
+)
 from triton.runtime.errors import OutOfResources
 
-from octavo_backend import AttentionOptions, Norm, Spans
 from octavo_backend.cuda import matmul, rowwise, tiles
 from octavo_backend.cuda.tiles import Tile
 from octavo_kv_cache.cuda.launch import card, only_loading
-from octavo_kv_cache.cuda.tiling import QueryTile, Tiling, default_tiling
-from octavo_protocol import KVLayout
+from octavo_kv_cache.cuda.tiling import default_tiling
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 ROWS = (16, 32, 64, 128, 256, 512, 1024, 4096)
@@ -30,40 +36,6 @@ def product(x, weight, use, tile, verdicts):
         out = rowwise.padded_rows(len(x), x, weight.outputs, torch.float32)
         return matmul.multiply(x, weight, tile, out=out)
     return matmul.linear(x, weight, verdicts, use, tile)
-
-
-def matmul_candidates(weight, rows):
-    """The rule's own comes first."""
-    found = [tiles.ruled_tile(weight, rows)._replace(cublas=False)]
-    if rows <= 64:
-        sizes = [(16, 512, 2), (32, 256, 2), (32, 256, 4), (64, 128, 4), (64, 256, 4), (128, 128, 4)]
-        tried = [
-            Tile(outputs, rows, depth, warps, stages) for outputs, depth, warps in sizes for stages in (4, 8)
-        ]
-    else:
-        sizes = [
-            (64, 64, 128, 4),
-            (64, 128, 128, 4),
-            (128, 64, 64, 4),
-            (128, 128, 64, 4),
-            (128, 128, 64, 8),
-            (128, 256, 64, 8),
-            (256, 128, 64, 8),
-        ]
-        tried = [Tile(*size, stages) for size in sizes for stages in (3, 6) if size[1] <= rows]
-    for tile in tried:
-        depth = 128 if weight.group else tile.depth * (2 if weight.bits else 1)
-        found.append(tiles.fitted(weight, tile._replace(depth=depth)))
-    return list(dict.fromkeys(found))
-
-
-def attention_candidates(size, dtype):
-    """For each choice of bits, some tiles for short spans and some for long ones."""
-    rule = default_tiling(size, dtype)
-    shorts = dict.fromkeys([rule.short, QueryTile(64, 4, 2), QueryTile(16, 1, 2), QueryTile(16, 1, 3)])
-    longs = dict.fromkeys([rule.long, QueryTile(128, 8, 2), QueryTile(128, 8, 4), QueryTile(64, 4, 3)])
-    for keys, segment in dict.fromkeys([(rule.keys, rule.segment), (64, 256), (64, 1024), (128, 512)]):
-        yield [Tiling(keys, segment, short, long) for short, long in zip(itertools.cycle(shorts), longs)]
 
 
 def decode_seconds(many, one, tiling):
@@ -86,23 +58,17 @@ def attention_line(tiling, prefill, many, one):
     )
 
 
-def tma_candidates(tiling, kind):
-    """That tiling, and then with other tiles for its "short" or "long" spans."""
-    sizes = [(64, 4, 2), (64, 4, 3), *[(128, 8, 3)] * (kind == "long")]
-    return [tiling, *(replace(tiling, **{kind: QueryTile(*size, tma=True)}) for size in sizes)]
-
-
 class Trials:
     def __init__(self, ops, configs, toy):
         self.ops, self.configs, self.toy = ops, configs, toy
         self.times, self.inexact = {}, []
-        card().overlap = False
+        card().overlap = tiles.measured().get("overlap", card().capability >= 90)
         self.rows, self.most = (ROWS[:1], 2) if toy else (ROWS, None)
 
     def entries(self, parts):
         """A name, and a function that puts its result into the card's table and returns a line about it."""
         for part in parts:
-            if part in ("attention", "tma"):
+            if part in ("attention", "tma", "specialized"):
                 for heads, dtype in self._attentions():
                     yield f"{part} {heads} {dtype}", partial(getattr(self, part), heads, dtype)
             elif part == "overlap":
@@ -110,12 +76,14 @@ class Trials:
             else:
                 for case in self._matmuls(part):
                     yield f"{part} {case}", partial(self.matmul, *case)
+                for config in self.configs if self._matmuls(part) else ():
+                    yield f"{part} steps {config['hidden_size']}", partial(self.steps, part, config)
 
     def compile(self, parts, index, count):
         """Each variant once, in the order of their timing. A matmul's does not depend on its shape."""
         jobs = {}
         for part in parts:
-            if part not in ("overlap", "tma"):  # TMA's variants follow from the winners of attention.
+            if part not in ("overlap", "tma", "specialized"):  # The last two follow attention's winners.
                 jobs |= self._attention_variants() if part == "attention" else self._matmul_variants(part)
         for job in list(jobs.values())[index::count]:
             with only_loading(), contextlib.suppress(OutOfResources):
@@ -174,9 +142,8 @@ class Trials:
         return attention_line(best, *cases)
 
     def tma(self, heads, dtype, table):
-        """Against the tiling that this card has now. If blocks are not whole tiles of it, from the rule's."""
-        key, now = tiles.attention_key(heads[2], dtype), tiles.attention_tiling(heads[2], dtype)
-        best = default_tiling(heads[2], dtype) if self.ops.block_size % now.keys else now
+        """Against the tiling that this card has now."""
+        key, best = tiles.attention_key(heads[2], dtype), tiles.attention_tiling(heads[2], dtype)
         if card().capability < 90 or self.ops.block_size % best.keys:
             return "needs a card of capability 9.0, and blocks of whole tiles"
         prefill, many, one = cases = self._attention_cases(heads, dtype)
@@ -191,65 +158,88 @@ class Trials:
                 return timed(tiling) if torch.equal(checked.work(tiling)(0), expected) else None
 
             best = self._quickest(f"tma {key}, {kind}", tma_candidates(best, kind)[: self.most], seconds)[0]
-        if best.keys != now.keys:
+        table.setdefault("attention", {})[key] = vars(best)
+        return attention_line(best, *cases)
 
-            def overall(tiling):
-                same = short_spans_agree(prefill, tiling, prefill.work(tiling)(0))
-                return overall_seconds(*cases, tiling) if same else None
+    def specialized(self, heads, dtype, table):
+        """prefill.cu, against the tiling that this card has now."""
+        key, now = tiles.attention_key(heads[2], dtype), tiles.attention_tiling(heads[2], dtype)
+        long = now.long if now.long.rows == 128 else default_tiling(heads[2], dtype).long
+        candidate = replace(now, long=long._replace(specialized=True))
+        uneven = timing.Attention(self.ops, heads, dtype, *(1, 41, 40) if self.toy else (5, 1100, 999))
+        if not uneven.suits_prefill(candidate):
+            return "needs a card of capability 9.0, and a 16-bit cache with heads of 64 or 128"
+        prefill, *_ = cases = self._attention_cases(heads, dtype)
+        plain = replace(now, long=now.long._replace(specialized=False))
+        expected = [case.work(plain)(0) for case in (uneven, prefill)]
 
-            best = self._quickest(f"tma {key}", [now, best], overall)[0]
+        def seconds(tiling):
+            results = (case.work(tiling)(0) for case in (uneven, prefill))
+            return prefill.seconds(tiling) if all(map(torch.equal, results, expected)) else None
+
+        best = self._quickest(f"specialized {key}", [plain, candidate], seconds)[0]
         table.setdefault("attention", {})[key] = vars(best)
         return attention_line(best, *cases)
 
     def overlap(self, table):
         """Layers of the first model, for one user and for many."""
+        table["overlap"] = False
         if card().capability < 90:
-            table["overlap"] = False
             return "needs a card of capability 9.0"
-        ops, config, totals = self.ops, self.configs[0], {False: 0, True: 0}
-        heads, kv_heads, size = shapes.heads(config)
-        qkv, out, first, second = (self._weight("bfloat16", *shape[:2]) for shape in self._layer(config))
-        norm, options = Norm(torch.ones(out.outputs, device=ops.device), 1e-5), AttentionOptions(size**-0.5)
-        layout = KVLayout(layers=1, kv_heads=kv_heads, head_size=size, block_size=64, dtype="bfloat16")
-        cache, angles = (
-            ops.allocate(layout, 128, heads=heads, rows=128, context=64),
-            self._random(128, size).float(),
-        )
-        cache.data.normal_()
-        for row in range(128):
-            cache.assign(row, 0, [row])
+        totals = {False: 0, True: 0}
+        for users in (1, 2 if self.toy else 128):
+            layers, results = self._layers("bfloat16", self.configs[0], users), []
+            for overlap in totals:
+                card().overlap = overlap
+                try:
+                    totals[overlap] += layers.seconds()
+                finally:
+                    card().overlap = False
+                results.append(layers.result)
+            if not torch.equal(*results):
+                self.inexact.append(f"overlap, {users} users")
+                totals[True] = math.inf
+        # A tie goes to overlap, which gains more once `steps` has tuned for it.
+        table["overlap"] = card().overlap = totals[True] < 1.03 * totals[False]
+        return f"{totals[False] * 1e6:.0f} us a layer without, {totals[True] * 1e6:.0f} us with"
 
-        def layers(ids):
-            residual = x = ops.embed(ids, qkv)
-            for _ in range(1 if self.toy else 16):
-                x = ops.linear(ops.add_norm(x, residual, norm), qkv).unflatten(1, (-1, size))
-                x = ops.rope_and_attend(
-                    cache, 0, x.split([heads, kv_heads, kv_heads], 1), ids, angles, options
-                )
-                x = ops.gated_mlp(
-                    ops.add_norm(ops.linear(x.flatten(1), out), residual, norm), first, second, "silu"
-                )
-            return x
+    def steps(self, setting, config, table):
+        """The tiles for the fewest rows, again: among a layer's other kernels, and one choice at a time."""
+        layers, rows = self._layers(setting, config, 1), self.rows[0]
+        before, expected = layers.seconds(), layers.result
+        for weight in layers.weights[0] * (1 if self.toy else 2):
+            key = tiles.matmul_key(weight)
+            if not (own := table.get("matmul", {}).get(key)):
+                continue
 
-        try:
-            for users in (1, 2 if self.toy else 128):
-                ids, results = torch.arange(users, dtype=torch.int32), []
-                cache.plan(Spans(ids.numpy(), ids.numpy() * 0 + 50, ids.numpy() * 0 + 1))
-                step = partial(layers, ids.to(ops.device))
-                for overlap in (False, True):
-                    card().overlap = overlap
-                    totals[overlap] += timing.seconds(ops, lambda _, step=step: step())
-                    results.append(ops.capture(step)(users))
-                if not torch.equal(*results):
-                    self.inexact.append(f"overlap, {users} users")
-                    totals[True] = math.inf
-        finally:
-            card().overlap = False  # As the helpers compiled the candidates that are still to come.
-        table["overlap"] = totals[True] < 0.99 * totals[False]
-        return f"{totals[False] * 1e3:.2f} ms without, {totals[True] * 1e3:.2f} ms with"
+            def seconds(tile, own=own):
+                own[str(rows)] = tile
+                time = layers.seconds()
+                return time if torch.equal(layers.result, expected) else None
 
-    def _quickest(self, name, candidates, seconds):
-        """`seconds` returns None for a candidate that gives other bits."""
+            for vary in [other_sizes, *[other_prefetches, other_handovers] * card().overlap]:
+                now = tiles.matmul_tile(weight, rows)
+                candidates = list(dict.fromkeys([now, *vary(now, weight, rows)]))[: self.most]
+                try:
+                    now = self._quickest(f"step, {key}", candidates, seconds, gain=0.002)[0]
+                finally:
+                    own[str(rows)] = now
+        return f"{before * 1e6:.1f} us a layer, and then {layers.seconds() * 1e6:.1f}"
+
+    def _layers(self, setting, config, users):
+        schemes = ["int8" if setting == "int4" else setting, *[setting] * 3]
+        weights = [
+            [
+                self._weight(scheme, *shape[:2])
+                for scheme, shape in zip(schemes, self._layer(config), strict=True)
+            ]
+            for _ in range(1 if self.toy else 4)
+        ]
+        context, rounds = (40, 1) if self.toy else (256, 2)
+        return timing.Layers(self.ops, shapes.heads(config), weights * rounds, users, context)
+
+    def _quickest(self, name, candidates, seconds, gain=0.01):
+        """`seconds` returns None for other bits. The first stands unless another is quicker by `gain`."""
         times = {}
         for candidate in candidates:
             with contextlib.suppress(OutOfResources):
@@ -260,7 +250,8 @@ class Trials:
         self.times.setdefault(name, {}).update({str(candidate): time for candidate, time in times.items()})
         if not times:
             raise LookupError(f"no candidate for {name} is exact and fits")
-        return min(times.items(), key=lambda item: item[1])
+        best = min(times, key=lambda each: times[each] * (1 if each == candidates[0] else 1 + gain))
+        return best, times[best]
 
     def _random(self, *shape):
         return torch.randn(shape, dtype=BF16, device=self.ops.device)

@@ -21,8 +21,8 @@ from pathlib import Path
 import checkout
 import shapes
 
-PARTS = ["bfloat16", "attention", "overlap", "fp8", "int4", "tma"]
-"""TMA is last: a fault in it would end the process's use of the card."""
+PARTS = ["overlap", "attention", "bfloat16", "fp8", "int4", "tma", "specialized"]
+"""A fault in either of the last two would end the process's use of the card."""
 
 
 def main():

@@ -1,7 +1,6 @@
 """What the tuner may put into the table, and the engine's use of it."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import shapes
@@ -10,8 +9,8 @@ import trials
 from engine_tools import bits, params, start
 from test_families import prompt
 
-from octavo_backend.cuda import tiles
-from octavo_kv_cache.cuda import attention
+from octavo_backend.cuda import matmul, tiles
+from octavo_kv_cache.cuda import attention, prefill
 from octavo_kv_cache.cuda.launch import card
 
 
@@ -44,24 +43,62 @@ def test_an_engine_tuned_to_tma_answers_as_before(toy, tune_tma, monkeypatch):
     assert answer() == before
 
 
-@pytest.mark.parametrize(("wide_seconds", "winner"), [(2, (64, True)), (0.5, (128, False))])
-def test_tma_is_tried_against_tiles_too_wide_for_it(wide_seconds, winner, tune_tma, monkeypatch):
-    wide = replace(tiles.attention_tiling(16, torch.bfloat16), keys=128)
-    monkeypatch.setattr(tiles, "attention_tiling", lambda *_: wide)
-    usual = trials.timing.Attention.seconds
-    monkeypatch.setattr(
-        trials.timing.Attention,
-        "seconds",
-        lambda case, own: wide_seconds if own == wide else usual(case, own),
-    )
-    table, inexact = tune_tma()
-    (found,) = table["attention"].values()
-    assert ((found["keys"], found["long"][3]), inexact) == (winner, [])
-
-
 def test_tma_that_gives_other_bits_is_dropped(tune_tma, monkeypatch):
     describe = attention._described
     monkeypatch.setattr(attention, "_described", lambda block, *box: describe(block[1:], *box))
     table, inexact = tune_tma()
     (found,) = table["attention"].values()
     assert (found["short"][3], found["long"][3], len(inexact)) == (False, False, 2)
+
+
+@pytest.mark.parametrize(("scale", "seconds", "chosen"), [(1, 1, True), (1, 3, False), (1.1, 1, False)])
+def test_hoppers_own_prefill_must_be_quicker_and_give_the_same_bits(
+    cuda, scale, seconds, chosen, monkeypatch
+):
+    if card().capability != 90:
+        pytest.skip("needs Hopper")
+    attend = prefill.attend
+    monkeypatch.setattr(prefill, "attend", lambda *given: attend(*given[:-1], given[-1] * scale))
+    monkeypatch.setattr(card(), "overlap", False)
+    monkeypatch.setattr(tiles, "measured", dict)
+    monkeypatch.setattr(
+        trials.timing.Attention, "seconds", lambda _, own: seconds if own.long.specialized else 2
+    )
+    bench, table = trials.Trials(cuda, [shapes.TOY], toy=True), {}
+    bench.specialized((1, 1, 64), torch.bfloat16, table)
+    monkeypatch.setattr(tiles, "measured", lambda: json.loads(json.dumps(table)))
+    assert tiles.attention_tiling(64, torch.bfloat16).long.specialized == chosen
+    assert len(bench.inexact) == (scale != 1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("spoils", [False, True])
+def test_a_step_keeps_the_quickest_choices_that_change_no_bit(cuda, spoils, monkeypatch):
+    if card().capability < 90:
+        pytest.skip("kernels cannot overlap")
+    key, tile = "64x32 bfloat16", tiles.Tile(64, 16, 128, 4, 2)
+    table, multiply, measure = (
+        {"overlap": True, "matmul": {key: {"16": tile}}},
+        matmul.multiply,
+        trials.timing.Layers.seconds,
+    )
+
+    def spoiled(x, weight, tile, **options):
+        out = multiply(x, weight, tile, **options)
+        if spoils and tile.ahead:
+            cuda.scale(out, 2)
+        return out
+
+    def seconds(layers):
+        measure(layers)
+        own = table["matmul"][key]["16"]
+        return 3 - bool(own.ahead) + (own.handover != 1) + (own[:5] != tile[:5])
+
+    monkeypatch.setattr(card(), "overlap", True)
+    monkeypatch.setattr(tiles, "measured", lambda: table)
+    monkeypatch.setattr(matmul, "multiply", spoiled)
+    monkeypatch.setattr(trials.timing.Layers, "seconds", seconds)
+    bench = trials.Trials(cuda, [shapes.TOY], toy=True)
+    bench.steps("bfloat16", shapes.TOY, table)
+    assert table["matmul"][key] == {"16": tile._replace(ahead=0 if spoils else 1024)}
+    assert bool(bench.inexact) == spoils
