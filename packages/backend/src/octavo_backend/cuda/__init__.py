@@ -17,7 +17,7 @@ class CudaBackend(Backend):
     preference = 100
     exact = True
     caveat = (
-        "has never run on a GPU: its kernels were checked only in Triton's interpreter and compiler. "
+        "has been timed on an H100, but its tests have not yet run on a GPU. "
         "docs/cuda.md has the command that checks it on yours"
     )
     collectives = "nccl"
