@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from octavo import LLM, OctavoError
 from octavo.engine import loading
 from octavo.engine.parallel.stage import StageRunner
-from octavo_backend.cuda import CudaBackend, matmul
+from octavo_backend.cuda import CudaBackend, matmul, tiles
 from octavo_kv_cache.cuda.launch import card
 
 CONFIG = shapes.LLAMA_8B | {"num_hidden_layers": 2}
@@ -42,8 +42,10 @@ def hollow(simulated, monkeypatch):
     for name, value in {"hollow": True, "card": 90, "total_bytes": 8 * GIB}.items():
         monkeypatch.setattr(state, name, value)
     card.cache_clear()
+    tiles.measured.cache_clear()
     yield state
     card.cache_clear()
+    tiles.measured.cache_clear()
     gc.collect()
 
 
