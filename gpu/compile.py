@@ -59,6 +59,8 @@ def linear(ops, rows, outputs, inputs=4096, gate="", **layout):
 
 def attention(ops, tokens=4096, heads=(32, 8, 128), dtype=BF16, block=64, tma=False, **options):
     tiling = tiles.attention_tiling(heads[2], dtype)
+    # Triton's kernel for long spans, whatever the table says. `inspect_prefill` takes the other.
+    tiling = replace(tiling, long=tiling.long._replace(specialized=False))
     if tma:
         tiling = replace(tiling, short=tiling.short._replace(tma=True), long=tiling.long._replace(tma=True))
     plan = cuda.Plan(*heads, dtype, tokens, "cpu", tiling)
