@@ -49,8 +49,8 @@ def install():
     from octavo_kv_cache.cuda import prefill
 
     @functools.cache
-    def load(source):
+    def load(ordinal, *shape):
         assert state.capturing is None, "prefill.cu would compile during a capture"
-        return Kernel(source)
+        return Kernel(prefill.source(*shape))
 
-    prefill._kernel = lambda device, *shape: load(prefill.source(*shape))
+    prefill._kernel = load
