@@ -7,6 +7,8 @@ from octavo_backend.cuda import tiles
 from octavo_backend.cuda.tiles import Tile
 from octavo_kv_cache.cuda.tiling import QueryTile, Tiling, default_tiling
 
+SEGMENTS = (512, 256, 1024)
+
 
 def matmul_candidates(weight, rows):
     """The rule's own comes first."""
@@ -48,12 +50,16 @@ def other_handovers(now, *_):
 def attention_candidates(size, dtype):
     """For each choice of bits, some tiles for short spans and some for long ones."""
     rule = default_tiling(size, dtype)
-    sizes = [(64, 4, 2), (16, 1, 2), (16, 1, 3), (16, 2, 2), (16, 4, 2), (16, 4, 3)]
+    sizes = [(64, 4, 2), (16, 1, 2), (16, 1, 3), (16, 2, 2), (16, 2, 3), (16, 4, 2), (16, 4, 3)]
     shorts = dict.fromkeys([rule.short, *(QueryTile(*size) for size in sizes)])
     longs = dict.fromkeys([rule.long, QueryTile(128, 8, 2), QueryTile(128, 8, 4), QueryTile(64, 4, 3)])
     # No more than 64 keys: a tile would span blocks, which rules out TMA and prefill.cu.
-    for keys, segment in dict.fromkeys([(rule.keys, rule.segment), (64, 256), (64, 1024)]):
+    for keys, segment in dict.fromkeys([(rule.keys, rule.segment), *((64, each) for each in SEGMENTS)]):
         yield [Tiling(keys, segment, short, long) for short, long in zip(shorts, itertools.cycle(longs))]
+
+
+def other_segments(now):
+    return list(dict.fromkeys([now, *(replace(now, segment=segment) for segment in SEGMENTS)]))
 
 
 def tma_candidates(tiling, kind):

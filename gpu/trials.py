@@ -14,6 +14,7 @@ from candidates import (
     matmul_candidates,
     other_handovers,
     other_prefetches,
+    other_segments,
     other_sizes,
     tma_candidates,
 )
@@ -36,6 +37,11 @@ def product(x, weight, use, tile, verdicts):
         out = rowwise.padded_rows(len(x), x, weight.outputs, torch.float32)
         return matmul.multiply(x, weight, tile, out=out)
     return matmul.linear(x, weight, verdicts, use, tile)
+
+
+def sensitive_scheme(setting):
+    """For the matrices that int4 would harm most."""
+    return "int8" if setting == "int4" else setting
 
 
 def decode_seconds(many, one, tiling):
@@ -162,7 +168,7 @@ class Trials:
         return attention_line(best, *cases)
 
     def specialized(self, heads, dtype, table):
-        """prefill.cu, against the tiling that this card has now."""
+        """prefill.cu, against the tiling that this card has now. If it wins, the segment is chosen again."""
         key, now = tiles.attention_key(heads[2], dtype), tiles.attention_tiling(heads[2], dtype)
         long = now.long if now.long.rows == 128 else default_tiling(heads[2], dtype).long
         candidate = replace(now, long=long._replace(specialized=True))
@@ -171,13 +177,18 @@ class Trials:
             return "needs a card of capability 9.0, and a 16-bit cache with heads of 64 or 128"
         prefill, *_ = cases = self._attention_cases(heads, dtype)
         plain = replace(now, long=now.long._replace(specialized=False))
-        expected = [case.work(plain)(0) for case in (uneven, prefill)]
 
-        def seconds(tiling):
-            results = (case.work(tiling)(0) for case in (uneven, prefill))
-            return prefill.seconds(tiling) if all(map(torch.equal, results, expected)) else None
+        def seconds(tiling, timed=prefill.seconds):
+            in_triton = replace(plain, segment=tiling.segment)
+            for case in (uneven, prefill):
+                if not torch.equal(whole := case.work(tiling)(0), case.work(in_triton)(0)):
+                    return None
+            return timed(tiling) if short_spans_agree(prefill, tiling, whole) else None
 
         best = self._quickest(f"specialized {key}", [plain, candidate], seconds)[0]
+        if best == candidate:
+            overall = partial(seconds, timed=partial(overall_seconds, *cases))
+            best = self._quickest(f"specialized {key}, segments", other_segments(best), overall)[0]
         table.setdefault("attention", {})[key] = vars(best)
         return attention_line(best, *cases)
 
@@ -227,7 +238,7 @@ class Trials:
         return f"{before * 1e6:.1f} us a layer, and then {layers.seconds() * 1e6:.1f}"
 
     def _layers(self, setting, config, users):
-        schemes = ["int8" if setting == "int4" else setting, *[setting] * 3]
+        schemes = [sensitive_scheme(setting), *[setting] * 3]
         weights = [
             [
                 self._weight(scheme, *shape[:2])
@@ -279,7 +290,7 @@ class Trials:
         """The scheme, outputs, inputs and use of each that a step has under that setting."""
         if setting == "fp8" and card().capability < 89:
             return []
-        layers, heads, sensitive = [], [], "int8" if setting == "int4" else setting
+        layers, heads, sensitive = [], [], sensitive_scheme(setting)
         for config in self.configs:
             qkv, out, first, second = self._layer(config)
             layers += [(setting, *shape) for shape in (out, first, second)]

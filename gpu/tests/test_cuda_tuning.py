@@ -62,12 +62,15 @@ def test_hoppers_own_prefill_must_be_quicker_and_give_the_same_bits(
     monkeypatch.setattr(card(), "overlap", False)
     monkeypatch.setattr(tiles, "measured", dict)
     monkeypatch.setattr(
-        trials.timing.Attention, "seconds", lambda _, own: seconds if own.long.specialized else 2
+        trials.timing.Attention,
+        "seconds",
+        lambda _, own: (seconds if own.long.specialized else 2) - (own.segment == 1024) / 2,
     )
     bench, table = trials.Trials(cuda, [shapes.TOY], toy=True), {}
     bench.specialized((1, 1, 64), torch.bfloat16, table)
     monkeypatch.setattr(tiles, "measured", lambda: json.loads(json.dumps(table)))
-    assert tiles.attention_tiling(64, torch.bfloat16).long.specialized == chosen
+    tiling = tiles.attention_tiling(64, torch.bfloat16)
+    assert (tiling.long.specialized, tiling.segment) == (chosen, 1024 if chosen else 512)
     assert len(bench.inexact) == (scale != 1)
 
 
