@@ -5,8 +5,8 @@
     python gpu/compile.py -k attention --cards 90
 
 A kernel fails if it needs more shared memory than the card has, spills registers in its inner loop, misses
-the tensor cores, widens integer codes outside registers, shares a row of attention among warps, or touches
-memory before it has waited for earlier kernels.
+the tensor cores, widens integer codes outside registers, shares a row of attention among warps, takes
+attention's sums out of order, or touches memory before it has waited for earlier kernels.
 """
 
 import argparse
@@ -32,6 +32,7 @@ from octavo_backend.cuda.weights import CardWeight
 from octavo_kv_cache import cuda
 from octavo_kv_cache.cuda import mover, nvrtc, prefill
 from octavo_kv_cache.cuda.launch import card, only_loading
+from octavo_kv_cache.cuda.tiling import QueryTile
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 WAITS = "tensor cores wait after each instruction"
@@ -57,10 +58,10 @@ def linear(ops, rows, outputs, inputs=4096, gate="", **layout):
     matmul.multiply(empty(rows, inputs, dtype=matrix.dtype), matrix, tile, gate=gate)
 
 
-def attention(ops, tokens=4096, heads=(32, 8, 128), dtype=BF16, block=64, tma=False, **options):
+def attention(ops, tokens=4096, heads=(32, 8, 128), dtype=BF16, block=64, tma=False, short=None, **options):
     tiling = tiles.attention_tiling(heads[2], dtype)
     # Triton's kernel for long spans, whatever the table says. `inspect_prefill` takes the other.
-    tiling = replace(tiling, long=tiling.long._replace(specialized=False))
+    tiling = replace(tiling, short=short or tiling.short, long=tiling.long._replace(specialized=False))
     if tma:
         tiling = replace(tiling, short=tiling.short._replace(tma=True), long=tiling.long._replace(tma=True))
     plan = cuda.Plan(*heads, dtype, tokens, "cpu", tiling)
@@ -113,6 +114,7 @@ INT8, INT4 = ({"codes": torch.int16, "bits": bits, "group": 64} for bits in (8, 
 ONCE = {
     "attention": attention,
     "attention, TMA": partial(attention, tma=True),
+    "attention, fp8, 16 rows": partial(attention, tokens=1, dtype=FP8, short=QueryTile(16, 2, 2)),
     "matmul, 1 row, gated": partial(linear, rows=1, outputs=28672, gate="silu"),
     "matmul, int4": partial(linear, rows=1, outputs=4096, **INT4),
     "matmul, int8": partial(linear, rows=1, outputs=4096, **INT8),
@@ -122,17 +124,25 @@ ONCE = {
     "adapters": adapters,
     "sampling": sampling,
 }
+PREFILLS = {
+    "specialized, heads of 128": (BF16, 8, 4, 128, 64, 512),
+    "specialized, heads of 64": (torch.half, 3, 3, 64, 128, 256),
+}
 MORE = {
     "other rows": other_rows,
     "experts, many tokens": partial(experts, tokens=2048, routing=Routing(2)),
     "attention, small blocks": partial(attention, block=16),
     "attention, fp8": partial(attention, dtype=FP8),
     "attention, fp8, TMA": partial(attention, dtype=FP8, tma=True),
+    "attention, fp8, TMA, 16 rows": partial(
+        attention, tokens=1, dtype=FP8, tma=True, short=QueryTile(16, 2, 2)
+    ),
     "attention, float32": partial(attention, dtype=torch.float32),
     "attention, options": partial(attention, window=1024, soft_cap=50, slopes=empty(32, dtype=torch.float32)),
     "attention, packed": partial(attention, heads=(12, 12, 64), packed=True, window=65),
     **{
-        f"attention, {heads}": partial(attention, heads=heads)
+        f"attention, {name}{heads}": partial(attention, heads=heads, dtype=dtype)
+        for name, dtype in {"": BF16, "fp8, ": FP8}.items()
         for heads in [(32, 8, 64), (32, 32, 80), (16, 8, 256), (16, 1, 576)]
     },
     "matmul, narrow": partial(linear, rows=1, outputs=2048),
@@ -214,6 +224,8 @@ def inspect(kernel, two_tiles, by_tma):
         WAITS: 2 < count("GMMA") <= count("WARPGROUP.DEPBAR"),
         SHARES: in_words and count(r"\bSTS"),
         "warps share a row": kernel.name == "attend" and two_tiles and warps - {"1"},
+        # Only at 2 does each instruction take 16 neighbouring columns, as those of Hopper's large tiles do.
+        "sums out of order": kernel.name == "attend" and set(re.findall(r"kWidth = (\d+)", layouts)) - {"2"},
     }
     line = f"{kernel.name:7} {registers:3} registers {spilled:4} bytes spilled {shared:6} shared"
     line += f", {len(loop)} in the loop" * bool(loop)
@@ -236,7 +248,7 @@ def inspect_prefill(*shape):
     return line, [name for name, found in faults.items() if found]
 
 
-def check(capability, cases):
+def check(capability, cases, prefills):
     """Returns how many faults there were."""
     state.card, loaded, failures = capability, [], 0
     card.cache_clear()
@@ -245,10 +257,10 @@ def check(capability, cases):
     card().overlap = capability >= 90  # Whatever the table says: it only adds to the code.
     CompiledKernel.__getitem__ = lambda kernel, grid: loaded.append(kernel)
     print(f"sm_{capability}: the block mover is {len(nvrtc.compile_cubin(mover.SOURCE, capability))} bytes")
-    for shape in [(BF16, 8, 4, 128, 64, 512), (torch.half, 3, 3, 64, 128, 256)] * (capability == 90):
+    for name, shape in prefills.items() if capability == 90 else ():
         line, faults = inspect_prefill(*shape)
         failures += len(faults)
-        print(f"sm_90 {f'specialized, heads of {shape[3]}':32} {line} {', '.join(faults).upper()}")
+        print(f"sm_90 {name:32} {line} {', '.join(faults).upper()}")
     for name, case in cases.items():
         if ("fp8" in name and capability < 89) or ("TMA" in name and capability < 90):
             continue
@@ -282,16 +294,14 @@ def main():
         get_current_target=lambda: GPUTarget("cuda", state.card, 32),
     )
     triton.runtime.driver.set_active(driver)
-    cases = {
-        name: case
-        for name, case in (ONCE | MORE if options.all else ONCE).items()
-        if re.search(options.k, name)
-    }
-    failures = sum(
-        check(each, cases) for each in options.cards or ([80, 86, 89, 90] if options.all else [80, 90])
+    cases, prefills = (
+        {name: case for name, case in known.items() if re.search(options.k, name)}
+        for known in (ONCE | MORE if options.all else ONCE, PREFILLS)
     )
+    cards = options.cards or ([80, 86, 89, 90] if options.all else [80, 90])
+    failures = sum(check(each, cases, prefills) for each in cards)
     print(f"Triton {triton.__version__}: {failures} faults.")
-    return bool(failures) or not cases
+    return bool(failures) or not (cases or prefills)
 
 
 if __name__ == "__main__":

@@ -54,12 +54,10 @@ def _dot(self, a, b, total, *_):
     return interpreter.TensorHandle(data, total.dtype.scalar)
 
 
-def _rounded_once(plain, exact):
-    """For 16-bit floats."""
-
+def _rounded_once(plain, exact, kinds):
     def operation(self, *operands):
         kind = operands[0].dtype.scalar
-        if kind.name not in ("bf16", "fp16"):
+        if kind.name not in kinds:
             return plain(self, *operands)
         result = exact(*(_widened(x).astype(np.float64) for x in operands))
         return _cast(self, interpreter.TensorHandle(result.astype(np.float32), tl.float32), kind)
@@ -67,28 +65,19 @@ def _rounded_once(plain, exact):
     return operation
 
 
-def _in_float64(plain, exact):
-    """For float32. The interpreter rounds an fma's product, and numpy's exp2 is not that of hopper.h."""
-
-    def operation(self, *operands):
-        if operands[0].dtype.scalar != tl.float32:
-            return plain(self, *operands)
-        result = exact(*(x.data.astype(np.float64) for x in operands))
-        return interpreter.TensorHandle(result.astype(np.float32), tl.float32)
-
-    return operation
-
-
 def _assembly(text, constraints, operands, dtype, is_pure, pack):
-    """PTX's shr and lop3, on one register that holds two 16-bit values."""
+    """PTX's mov, shr and lop3, on one register that holds two 16-bit values."""
     (words,), registers = operands, {}
-    assert (constraints, pack, words.dtype, dtype) == ("=r,r", 2, tl.int16, tl.int16)
+    assert (constraints, pack, words.dtype, dtype.primitive_bitwidth) == ("=r,r", 2, dtype, 16)
+    operations = {"mov.b32": np.copy, "shr.b32": np.right_shift, "lop3.b32": _by_truth_table}
     registers["$1"] = np.ascontiguousarray(words.handle.data).view(np.uint32)
     for line in getattr(text, "value", text).split(";")[:-1]:
         name, target, *sources = line.replace(",", " ").split()
         values = [registers[x] if x in registers else np.uint32(int(x, 0)) for x in sources]
-        registers[target] = {"shr.b32": np.right_shift, "lop3.b32": _by_truth_table}[name](*values)
-    return tl.tensor(interpreter.TensorHandle(registers["$0"].view(np.int16), dtype), words.type)
+        registers[target] = operations[name](*values)
+    return tl.tensor(
+        interpreter.TensorHandle(registers["$0"].view(words.handle.data.dtype), dtype), words.type
+    )
 
 
 def _by_truth_table(a, b, c, table):
@@ -130,10 +119,13 @@ def install():
     builder, run = interpreter.InterpreterBuilder, interpreter.InterpretedFunction.run
     builder.cast_impl = builder.create_fp_to_fp = _cast
     builder.create_dot = _dot
-    for name, exact in {"fsub": np.subtract, "fmul": np.multiply, "fma": lambda a, b, c: a * b + c}.items():
-        setattr(builder, f"create_{name}", _rounded_once(getattr(builder, f"create_{name}"), exact))
-    builder.create_fma = _in_float64(builder.create_fma, lambda a, b, c: a * b + c)
-    builder.create_exp2 = _in_float64(builder.create_exp2, np.exp2)
+    for name, *how in (
+        ("create_fsub", np.subtract, ("bf16", "fp16")),
+        ("create_fmul", np.multiply, ("bf16", "fp16")),
+        ("create_fma", lambda a, b, c: a * b + c, ("bf16", "fp16", "fp32")),  # Its own rounds the product.
+        ("create_exp2", np.exp2, ("fp32",)),  # As in hopper.h.
+    ):
+        setattr(builder, name, _rounded_once(getattr(builder, name), *how))
     builder.binary_op = _keeping_booleans(builder.binary_op)
     native = interpreter._interpreter
     names = {name: getattr(native, name) for name in dir(native)}

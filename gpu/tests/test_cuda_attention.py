@@ -95,6 +95,16 @@ def test_a_token_has_the_same_bits_however_it_is_reached(cuda, heads, options):
     check(Sequences(cuda.device, heads, 71, **options), [37, 70])
 
 
+@pytest.mark.parametrize("dtype", [pytest.param(BF16, marks=pytest.mark.long), FP8], ids=str)
+def test_a_tile_of_16_rows_gives_the_same_bits(cuda, dtype, simulated):
+    """On Hopper it takes other instructions. A sum in another order changes about one result in 10,000."""
+    if card().capability > 90 or (dtype == FP8 and card().capability < 89):
+        pytest.skip("such a tile is not used")
+    heads, tokens = ((1, 1, 32), 35) if simulated else ((32, 8, 128), 600)
+    tiling = replace(SMALL, keys=64, segment=256, short=QueryTile(16, 2, 2))
+    check(Sequences(cuda.device, heads, tokens, 64, dtype, tiling), range(30, tokens, 30))
+
+
 @pytest.mark.parametrize(
     ("size", "options", "suits"),
     [

@@ -30,7 +30,7 @@ from octavo_backend.routing import Routing
 from octavo_kv_cache.cuda.launch import card, pinned, upload
 from octavo_protocol import ErrorCode, KVLayout, OctavoError
 
-KERNEL_VERSION = 4
+KERNEL_VERSION = 5
 """Raise it with any change to the kernels that changes a bit."""
 # The two scales of a tile are one load. With one scale a row, the input would be rounded to int8 too,
 # and its outliers then cost most of the accuracy.

@@ -38,6 +38,8 @@ def default_tiling(size: int, dtype: torch.dtype) -> Tiling:
     stages = 3 if card().shared_bytes > 160_000 else 2
     short = QueryTile(64, 4, stages)
     if size > 128:
+        if dtype.itemsize == 1 and card().capability < 90:  # Widening needs registers too.
+            short = short._replace(rows=32)
         return Tiling(32, 512, short, short)
     if card().capability > 90:  # One tile for both is exact, whatever the tensor cores do there.
         return Tiling(64, 512, short, short)

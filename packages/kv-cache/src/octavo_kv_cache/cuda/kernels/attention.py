@@ -49,19 +49,29 @@ def _mean(total, mass):
 
 
 @triton.jit
+def _widened(x, DTYPE: tl.constexpr):
+    """The `mov` hides from Triton that these were fp8. It would deal their columns to the tensor cores in
+    another order, but not in Hopper's large tiles, so the bits would follow the tile."""
+    wide = x.to(DTYPE)
+    if x.dtype.is_fp8():
+        wide = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [wide], wide.dtype, is_pure=False, pack=2)
+    return wide
+
+
+@triton.jit
 def _load(starts, present, first, WIDTH: tl.constexpr, SIZE: tl.constexpr, DTYPE: tl.constexpr):
     """Columns of the heads that `starts` points to. What is absent is zero, whatever the memory holds."""
     column = first + tl.arange(0, WIDTH)[None, :]
     wanted = present[:, None]
     if SIZE % WIDTH != 0:
         wanted = wanted & (column < SIZE)
-    return tl.load(starts[:, None] + column, wanted, 0.0).to(DTYPE)
+    return _widened(tl.load(starts[:, None] + column, wanted, 0.0), DTYPE)
 
 
 @triton.jit
 def _fetch(descriptor, origin, count, first, DTYPE: tl.constexpr):
     """Like `_load`, by TMA: the tile at row `origin`, of which `count` rows are present."""
-    return load_ragged(descriptor, origin.to(tl.int32), count, [0, first]).to(DTYPE)
+    return _widened(load_ragged(descriptor, origin.to(tl.int32), count, [0, first]), DTYPE)
 
 
 @triton.jit(do_not_specialize=["kind", "window"])
