@@ -118,9 +118,7 @@ def lint(session):
     native = [*Path("packages/backend").glob("native/*"), *Path("packages/backend").glob("tests/neon/*.cpp")]
     native += Path("packages/kv-cache/src").rglob("*.cu*")
     native += Path("gpu/simulator").glob("*.h")
-    session.run(
-        "clang-format", "--style=file:packages/backend/.clang-format", "--dry-run", "--Werror", *native
-    )
+    session.run("clang-format", "--dry-run", "--Werror", *native)
     session.run("mypy")
     sources = os.pathsep.join(f"packages/{name}/src" for name in PACKAGES)
     session.run("lint-imports", env={"PYTHONPATH": sources})
