@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import shapes
 import timing
@@ -178,16 +178,24 @@ class Trials:
         prefill, *_ = cases = self._attention_cases(heads, dtype)
         plain = replace(now, long=now.long._replace(specialized=False))
 
-        def seconds(tiling, timed=prefill.seconds):
+        @cache
+        def agrees(tiling):
             in_triton = replace(plain, segment=tiling.segment)
-            for case in (uneven, prefill):
-                if not torch.equal(whole := case.work(tiling)(0), case.work(in_triton)(0)):
-                    return None
-            return timed(tiling) if short_spans_agree(prefill, tiling, whole) else None
+            whole = prefill.work(tiling)(0)
+            return (
+                torch.equal(whole, prefill.work(in_triton)(0))
+                and torch.equal(uneven.work(tiling)(0), uneven.work(in_triton)(0))
+                and short_spans_agree(prefill, tiling, whole)
+            )
+
+        def seconds(tiling):
+            return prefill.seconds(tiling) if agrees(tiling) else None
+
+        def overall(tiling):
+            return overall_seconds(*cases, tiling) if agrees(tiling) else None
 
         best = self._quickest(f"specialized {key}", [plain, candidate], seconds)[0]
         if best == candidate:
-            overall = partial(seconds, timed=partial(overall_seconds, *cases))
             best = self._quickest(f"specialized {key}, segments", other_segments(best), overall)[0]
         table.setdefault("attention", {})[key] = vars(best)
         return attention_line(best, *cases)
