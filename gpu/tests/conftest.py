@@ -16,7 +16,8 @@ CORE_TESTS = Path(__file__).parents[2] / "packages/core/tests"
 sys.path += [
     str(CORE_TESTS / name) for name in ("models", "images", "speculation", "transfer")
 ]  # For their models.
-make_checkpoint = runpy.run_path(CORE_TESTS / "conftest.py")["make_checkpoint"]
+_SHARED = runpy.run_path(CORE_TESTS / "conftest.py")
+make_checkpoint, free_guesses = _SHARED["make_checkpoint"], _SHARED["free_guesses"]
 SIMULATED = not torch.cuda.is_available()
 _IN_EACH_RANK = """
 import sys
@@ -111,15 +112,6 @@ def cards(monkeypatch, tmp_path):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
 
     return ask
-
-
-@pytest.fixture
-def free_guesses(monkeypatch):
-    """Or the clock would decide whether there are drafts."""
-    from octavo.engine.speculation import costs, pacer
-
-    monkeypatch.setattr(costs.Costs, "prices", lambda *_: costs.Prices(1, 0, 0, 0, 0, 0))
-    monkeypatch.setattr(pacer, "_LOOKING_SHARE", 1e9)
 
 
 @pytest.fixture(autouse=True)

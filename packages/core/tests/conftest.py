@@ -40,3 +40,12 @@ def make_checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_llama(make_checkpoint):
     return make_checkpoint()[0]
+
+
+@pytest.fixture
+def free_guesses(monkeypatch):
+    """Every step then has as many as it can, whatever this machine's timing."""
+    from octavo.engine.speculation import costs, pacer
+
+    monkeypatch.setattr(costs.Costs, "prices", lambda *_: costs.Prices(1, 0, 0, 0, 0, 0))
+    monkeypatch.setattr(pacer, "_LOOKING_SHARE", 1e9)

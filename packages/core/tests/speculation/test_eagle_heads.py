@@ -14,7 +14,7 @@ from octavo.engine.speculation.eagle import Eagle
 from octavo_backend import Backend
 from octavo_backend.cpu import CpuBackend
 
-pytestmark = pytest.mark.usefixtures("eager")
+pytestmark = pytest.mark.usefixtures("free_guesses")
 
 rng = random.Random(0)
 PROMPTS = [rng.choices(range(3, 200), k=20) for _ in range(6)]

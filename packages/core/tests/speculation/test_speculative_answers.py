@@ -16,7 +16,7 @@ from octavo.server.metrics import ServerMetrics
 from octavo_backend.cpu import CpuBackend
 from octavo_protocol import HandOver
 
-pytestmark = pytest.mark.usefixtures("eager")
+pytestmark = pytest.mark.usefixtures("free_guesses")
 
 rng = random.Random(0)
 # With so few likely tokens, n-grams recur, and stop tokens fall inside drafts.
