@@ -17,7 +17,9 @@ sys.path += [
     str(CORE_TESTS / name) for name in ("models", "images", "speculation", "transfer")
 ]  # For their models.
 _SHARED = runpy.run_path(CORE_TESTS / "conftest.py")
-make_checkpoint, free_guesses = _SHARED["make_checkpoint"], _SHARED["free_guesses"]
+make_checkpoint = _SHARED["make_checkpoint"]
+make_adapter = _SHARED["make_adapter"]
+free_guesses = _SHARED["free_guesses"]
 SIMULATED = not torch.cuda.is_available()
 _IN_EACH_RANK = """
 import sys

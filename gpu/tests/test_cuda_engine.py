@@ -139,14 +139,11 @@ def test_exact_among_others_from_the_cache_and_after_preemption(
 
 
 @pytest.mark.long
-def test_an_adapter_beside_the_base_model(toy, tmp_path):
-    peft = pytest.importorskip("peft")
+def test_an_adapter_beside_the_base_model(toy, make_adapter):
+    pytest.importorskip("peft")
     folder, model = toy
-    adapted = peft.get_peft_model(
-        copy.deepcopy(model), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    )
-    adapted.eval().save_pretrained(tmp_path, save_embedding_layers=False)
-    with start(folder, lora={"a": tmp_path}, max_batch_tokens=4) as llm:
+    adapter, adapted = make_adapter(model)
+    with start(folder, lora={"a": adapter}, max_batch_tokens=4) as llm:
         for name, oracle in (("a", adapted), (None, model)):
             (done,) = llm.generate([prompt(5)], params(2), lora=name)
             assert (scores(done) - their_scores(oracle, done)).abs().max() < 1e-4

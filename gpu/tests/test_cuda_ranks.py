@@ -1,7 +1,5 @@
 """One model on several cards, each with a process of its own."""
 
-import copy
-
 import pytest
 from engine_tools import TOY, bits, params, start
 from test_families import prompt, scores, their_scores
@@ -53,19 +51,16 @@ def test_a_pipeline_changes_no_bit(quantize, cards, make_checkpoint):
 
 
 @pytest.mark.parametrize("kind", ["pipeline_parallel", "tensor_parallel"])
-def test_an_adapter_that_comes_and_goes_changes_no_bit_of_other_answers(kind, cards, toy, tmp_path):
+def test_an_adapter_that_comes_and_goes_changes_no_bit_of_other_answers(kind, cards, toy, make_adapter):
     cards(2)
-    peft = pytest.importorskip("peft")
+    pytest.importorskip("peft")
     folder, model = toy
-    adapted = peft.get_peft_model(
-        copy.deepcopy(model), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    )
-    adapted.eval().save_pretrained(tmp_path / "a", save_embedding_layers=False)
+    adapter, adapted = make_adapter(model)
     with start(folder, **{kind: 2}, **SMALL) as llm:
         (expected,) = llm.generate([prompt(2)], params(12))
         stream = llm.stream(prompt(2), params(12))
         deltas = [next(stream)]
-        llm.load_lora("a", tmp_path / "a")
+        llm.load_lora("a", adapter)
         (done,) = llm.generate([prompt(3)], params(2), lora="a")
         llm.unload_lora("a")
         deltas += stream

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import transformers
@@ -40,6 +42,23 @@ def make_checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_llama(make_checkpoint):
     return make_checkpoint()[0]
+
+
+@pytest.fixture(scope="session")
+def make_adapter(tmp_path_factory):
+    """Returns a PEFT folder, and the model with it."""
+
+    def make(model, seed=0, targets="all-linear", **options):
+        import peft  # A card's machine may lack it.
+
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(target_modules=targets, init_lora_weights=False, **options)
+        adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
+        folder = tmp_path_factory.mktemp("adapter")
+        adapted.save_pretrained(folder, save_embedding_layers=False)
+        return folder, adapted
+
+    return make
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import peft
 import pytest
 from test_exactness import bits
 
@@ -39,12 +38,13 @@ def random_asks(rng):
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
 @pytest.mark.parametrize("family", CASES)
-def test_no_bit_changes(make_checkpoint, family, steps_in_flight, tmp_path, monkeypatch, free_guesses):
+def test_no_bit_changes(
+    make_checkpoint, make_adapter, family, steps_in_flight, tmp_path, monkeypatch, free_guesses
+):
     changes, numerics, guesser = CASES[family]
     folder, model = make_checkpoint(family, **changes)
-    lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    peft.get_peft_model(model, lora).save_pretrained(tmp_path / "a")
-    settings = numerics | {"lora": {"a": tmp_path / "a"}, "max_context": 200, "threads": 1}
+    adapter, _ = make_adapter(model, targets=["q_proj", "v_proj"])
+    settings = numerics | {"lora": {"a": adapter}, "max_context": 200, "threads": 1}
     rng = random.Random(steps_in_flight)
     asks = list(random_asks(rng))
     with LLM(folder, **settings) as llm:

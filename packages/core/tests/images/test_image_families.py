@@ -2,9 +2,7 @@
 
 import json
 import shutil
-from copy import deepcopy
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -72,15 +70,11 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(seeing, case):
 
 
 @pytest.mark.parametrize("case", ["llava", "smolvlm", "qwen2_vl"])
-def test_an_adapter_of_the_language_model_agrees_with_peft(seeing, tmp_path, case):
+def test_an_adapter_of_the_language_model_agrees_with_peft(seeing, make_adapter, case):
     folder, model, processor = seeing(case)
     targets = r".*(language|text)_model.*\.(q|v|down)_proj"
-    torch.manual_seed(0)
-    adapted = peft.get_peft_model(
-        deepcopy(model), peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
-    )
-    adapted.save_pretrained(tmp_path)
-    with LLM(folder, threads=1, lora={"a": tmp_path}) as llm:
+    adapter, adapted = make_adapter(model, targets=targets, r=4)
+    with LLM(folder, threads=1, lora={"a": adapter}) as llm:
         base, done = llm.chat(CHAT, PARAMS), llm.chat(CHAT, PARAMS, lora="a")
     theirs = their_scores(adapted.get_base_model(), processor, CHAT, done)
     assert (scores(done) - theirs).abs().mean() < 1e-4

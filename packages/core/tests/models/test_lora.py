@@ -1,11 +1,9 @@
 """Adapters against PEFT, and against themselves under load."""
 
-import copy
 import json
 import random
 import shutil
 
-import peft
 import pytest
 import tokenizers
 import torch
@@ -18,21 +16,6 @@ from octavo import LLM, OctavoError, SamplingParams
 from octavo.cli import app
 from octavo_backend.cpu import CpuBackend
 from octavo_protocol import ErrorCode
-
-
-@pytest.fixture(scope="module")
-def make_adapter(tmp_path_factory):
-    """Returns a PEFT folder, and the model with it."""
-
-    def make(model, seed=0, targets="all-linear", **options):
-        torch.manual_seed(seed)
-        config = peft.LoraConfig(target_modules=targets, init_lora_weights=False, **options)
-        adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
-        folder = tmp_path_factory.mktemp("adapter")
-        adapted.save_pretrained(folder, save_embedding_layers=False)
-        return folder, adapted
-
-    return make
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import logging
 
-import peft
 import pytest
 import torch
 from packers import PACKERS, write
@@ -196,12 +195,10 @@ def test_ranks_cut_a_checkpoint_in_act_order(source, tmp_path):
     assert distance(packed, oracle(wide), tensor_parallel=2) < 2 * distance(packed, oracle(wide))
 
 
-def test_an_adapter_on_a_checkpoint_agrees_with_peft(source, tmp_path):
+def test_an_adapter_on_a_checkpoint_agrees_with_peft(source, make_adapter, tmp_path):
     packed, wide = write(source("llama"), tmp_path, PACKERS["awq"])
-    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    adapted = peft.get_peft_model(oracle(wide), config).eval()
-    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
-    with LLM(packed, lora={"a": tmp_path / "adapter"}) as llm:
+    adapter, adapted = make_adapter(oracle(wide))
+    with LLM(packed, lora={"a": adapter}) as llm:
         base, done = (llm.generate(PROMPTS[:1], PARAMS, lora=name)[0] for name in (None, "a"))
     ids = torch.tensor(PROMPTS[0])
     with torch.no_grad():

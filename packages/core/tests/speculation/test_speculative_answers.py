@@ -6,7 +6,6 @@ import queue
 import random
 import shutil
 
-import peft
 import pytest
 import torch
 
@@ -134,19 +133,16 @@ def test_after_a_hand_over(start, llama):
         assert_some_were_right(decode)
 
 
-def test_with_an_adapter_beside_the_plain_model(start, llama, tmp_path):
-    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    peft.get_peft_model(copy.deepcopy(llama[1]), config).save_pretrained(
-        tmp_path, save_embedding_layers=False
-    )
+def test_with_an_adapter_beside_the_plain_model(start, llama, make_adapter):
+    adapter, _ = make_adapter(llama[1])
 
     def mixed(llm):
         jobs = zip(PROMPTS, PARAMS, [None, "tuned"] * 7, strict=True)
         return bits(llm._complete([llm._frontend.request(*job, lora=name) for *job, name in jobs]))
 
-    with LLM(llama[0], threads=1, dtype="bfloat16", lora={"tuned": tmp_path}) as llm:
+    with LLM(llama[0], threads=1, dtype="bfloat16", lora={"tuned": adapter}) as llm:
         expected = mixed(llm)
-    with start(lora={"tuned": tmp_path}) as llm:
+    with start(lora={"tuned": adapter}) as llm:
         assert mixed(llm) == expected != llama[3]
         assert_some_were_right(llm)
 
