@@ -13,9 +13,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 CORE_TESTS = Path(__file__).parents[2] / "packages/core/tests"
-sys.path += [
-    str(CORE_TESTS / name) for name in ("models", "images", "speculation", "transfer")
-]  # For their models.
+# For their models and helpers.
+sys.path += [str(CORE_TESTS / name) for name in (".", "models", "images", "speculation", "transfer")]
 _SHARED = runpy.run_path(CORE_TESTS / "conftest.py")
 make_checkpoint = _SHARED["make_checkpoint"]
 make_adapter = _SHARED["make_adapter"]

@@ -11,8 +11,3 @@ def params(tokens, **more):
     return SamplingParams(
         **{"max_tokens": tokens, "seed": 1, "ignore_eos": True, "prompt_logprobs": 0, "logprobs": 2} | more
     )
-
-
-def bits(done):
-    choices = [(choice.token_ids, choice.logprobs, choice.top_logprobs) for choice in done.choices]
-    return choices, done.prompt_logprobs

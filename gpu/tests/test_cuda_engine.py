@@ -5,7 +5,8 @@ import random
 
 import pytest
 import torch
-from engine_tools import TOY, bits, params, start
+from engine_tools import TOY, params, start
+from exactness import bits
 from test_families import CASES, prompt, scores, their_scores
 from test_pooling_models import save
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from engine_tools import TOY, bits, params, start
+from engine_tools import TOY, params, start
+from exactness import bits
 from plain_eagle import Head
 from test_families import prompt, scores, their_scores
 from transfer_tools import engine, request, run

@@ -1,7 +1,8 @@
 """One model on several cards, each with a process of its own."""
 
 import pytest
-from engine_tools import TOY, bits, params, start
+from engine_tools import TOY, params, start
+from exactness import bits
 from test_families import prompt, scores, their_scores
 
 pytestmark = pytest.mark.long

@@ -6,7 +6,8 @@ import pytest
 import shapes
 import torch
 import trials
-from engine_tools import bits, params, start
+from engine_tools import params, start
+from exactness import bits
 from test_families import prompt
 
 from octavo_backend.cuda import matmul, tiles

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from exactness import bits
 
 from octavo import LLM, SamplingParams
 from octavo_backend.cpu import CpuBackend, library
@@ -27,11 +28,6 @@ PARAMS = [
     )
     for seed in range(17)
 ]
-
-
-def bits(done):
-    choices = [(choice.token_ids, choice.logprobs, choice.top_logprobs) for choice in done.choices]
-    return choices, done.prompt_logprobs, done.prompt_top_logprobs
 
 
 @pytest.fixture(

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from test_exactness import bits
+from exactness import bits
 
 from octavo import LLM, SamplingParams
 from octavo_backend.cpu import CpuBackend

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
+from exactness import bits
 from seeing_models import IMAGE, noise, user
 
 from octavo import LLM, AsyncLLM, OctavoError, SamplingParams
@@ -25,10 +26,6 @@ CHATS = [
     [user(LONG, FIRST, LONG)],
 ]
 TOKEN_BYTES = 2 * 2 * 16 * 2
-
-
-def bits(done):
-    return [(choice.token_ids, choice.logprobs, choice.top_logprobs) for choice in done.choices]
 
 
 def stats(llm):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from exactness import bits
 from transformers.models.mpt.modeling_mpt import build_mpt_alibi_tensor
 
 from octavo import LLM, OctavoError, SamplingParams
@@ -168,8 +169,7 @@ def test_exact_under_load(checkpoint):
         alone = [llm.generate([one], PARAMS)[0] for one in prompts]
     with LLM(checkpoint[0], dtype="bfloat16", threads=3, max_batch_tokens=23) as llm:
         for first, second in zip(alone, llm.generate(prompts, PARAMS), strict=True):
-            assert (first.token_ids, first.top_logprobs) == (second.token_ids, second.top_logprobs)
-            assert torch.equal(scores(first), scores(second))
+            assert bits(first) == bits(second)
 
 
 def test_rope_that_depends_on_length_is_fixed_by_max_context(make_checkpoint):

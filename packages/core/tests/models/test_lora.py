@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from exactness import bits
 from safetensors.torch import load_file, save_file
 from test_families import CASES, PARAMS, prompt, scores, their_scores
 from typer.testing import CliRunner
@@ -24,10 +25,6 @@ def llama(make_checkpoint, make_adapter):
     folder, model = make_checkpoint()
     kinds = {"all": {}, "wide": {"r": 40}, "few": {"targets": ["v_proj", "up_proj"], "r": 3}}
     return folder, {name: make_adapter(model, len(name), **kind)[0] for name, kind in kinds.items()}
-
-
-def bits(done):
-    return done.token_ids, done.top_logprobs, scores(done).tolist()
 
 
 LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
@@ -70,7 +67,7 @@ def test_a_mixed_batch_changes_no_bit(llama, steps_in_flight, monkeypatch):
         with LLM(folder, dtype="bfloat16", threads=1, lora={name: adapters[name]} if name else None) as llm:
             for length in (2, 70, 130):
                 (done,) = llm.generate([prompt(length)], params, lora=name)
-                alone[name, length] = done.token_ids, done.top_logprobs
+                alone[name, length] = bits(done)
     assert len({str(answer) for answer in alone.values()}) == len(jobs)
 
     with LLM(folder, dtype="bfloat16", lora=adapters, max_batch_tokens=37, kv_cache_size="70KiB") as llm:
@@ -78,7 +75,7 @@ def test_a_mixed_batch_changes_no_bit(llama, steps_in_flight, monkeypatch):
             random.Random(seed).shuffle(jobs)
             requests = [llm._frontend.request(prompt(length), params, lora=name) for name, length in jobs]
             for job, done in zip(jobs, llm._complete(requests), strict=True):
-                assert (done.token_ids, done.top_logprobs) == alone[job]
+                assert bits(done) == alone[job]
         assert llm._frontend.stats.preemptions
 
 

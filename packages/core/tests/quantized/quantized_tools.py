@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from exactness import bits
 from safetensors.torch import save_file
 
 from octavo import LLM, SamplingParams
@@ -74,10 +75,6 @@ class Source:
         """The names of those that tools quantize: not tables, heads or routers."""
         plain = ("embed", "wte", "wpe", "head", "gate.", "router")
         return [n for n, one in self.weights.items() if one.ndim == 2 and not any(map(n.__contains__, plain))]
-
-
-def bits(done):
-    return done.token_ids, done.logprobs, done.top_logprobs, done.prompt_logprobs
 
 
 def oracle(folder):

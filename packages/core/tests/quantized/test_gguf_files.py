@@ -6,9 +6,10 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from exactness import bits
 from gguf_writing import Type, write
 from huggingface_hub import constants
-from quantized_tools import PARAMS, PROMPTS, bits, check_agreement, check_exactness, distance, oracle
+from quantized_tools import PARAMS, PROMPTS, check_agreement, check_exactness, distance, oracle
 
 from octavo import LLM, OctavoError
 from octavo.models.quantized.gguf.blocks import read_tensor

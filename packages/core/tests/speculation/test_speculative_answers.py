@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 import torch
+from exactness import bits
 
 from octavo import LLM, OctavoError, SamplingParams, StructuredOutputs
 from octavo.models.folder import find_model
@@ -42,15 +43,8 @@ PARAMS[0] = SamplingParams(
 )
 
 
-def bits(answers):
-    return [
-        (
-            [(one.token_ids, one.logprobs, one.top_logprobs, one.finish_reason) for one in done.choices],
-            done.prompt_logprobs,
-            done.prompt_top_logprobs,
-        )
-        for done in answers
-    ]
+def all_bits(answers):
+    return list(map(bits, answers))
 
 
 def assert_some_were_right(llm):
@@ -68,7 +62,7 @@ def llama(make_checkpoint, tmp_path_factory):
             weight.add_(torch.randn_like(weight) * 0.02)
     draft.save_pretrained(source := tmp_path_factory.mktemp("draft"))
     with LLM(folder, threads=1, dtype="bfloat16") as llm:
-        return folder, model, str(source), bits(llm.generate(PROMPTS, PARAMS))
+        return folder, model, str(source), all_bits(llm.generate(PROMPTS, PARAMS))
 
 
 @pytest.fixture(params=["ngram", "draft"])
@@ -85,9 +79,9 @@ def depth(request, monkeypatch):
 
 def test_among_others_and_then_from_the_cache(start, llama, depth):
     with start(threads=2) as llm:
-        assert bits(llm.generate(PROMPTS, PARAMS)) == llama[3]
+        assert all_bits(llm.generate(PROMPTS, PARAMS)) == llama[3]
         assert_some_were_right(llm)
-        assert bits(llm.generate(PROMPTS, PARAMS)) == llama[3]
+        assert all_bits(llm.generate(PROMPTS, PARAMS)) == llama[3]
         assert llm._frontend.stats.prompt_tokens_cached > 500
 
 
@@ -103,7 +97,7 @@ def test_metrics_count_guesses(llama):
 def test_preempted_into_a_tier(start, llama, depth):
     with start(kv_cache_size="18KiB", host_cache_size="1MiB", max_batch_tokens=23) as llm:
         for _ in range(2):
-            assert bits(llm.generate(PROMPTS, PARAMS)) == llama[3]
+            assert all_bits(llm.generate(PROMPTS, PARAMS)) == llama[3]
         assert_some_were_right(llm)
         assert llm._frontend.stats.preemptions and llm._frontend.stats.kv_tier_blocks_read
 
@@ -111,24 +105,26 @@ def test_preempted_into_a_tier(start, llama, depth):
 def test_with_sliding_windows(make_checkpoint, depth):
     folder, _ = make_checkpoint("gemma2", head_dim=8, sliding_window=20, num_hidden_layers=4)
     with LLM(folder, threads=1) as llm:
-        expected = bits(llm.generate(PROMPTS, PARAMS))
+        expected = all_bits(llm.generate(PROMPTS, PARAMS))
     for speculate in "ngram", str(folder):
         with LLM(folder, threads=1, speculate=speculate, kv_cache_size="120KiB") as llm:
-            assert bits(llm.generate(PROMPTS, PARAMS)) == expected
+            assert all_bits(llm.generate(PROMPTS, PARAMS)) == expected
             assert_some_were_right(llm)
 
 
 def test_after_a_hand_over(start, llama):
     params = SamplingParams(max_tokens=60, seed=1, logit_bias=FEW, temperature=0.5)
     with LLM(llama[0], threads=1, dtype="bfloat16") as llm:
-        expected = bits(llm.generate([STEM], params))
+        expected = all_bits(llm.generate([STEM], params))
     with start(role="prefill") as prefill, start(role="decode") as decode:
         lender, events = prefill._frontend, queue.SimpleQueue()
         held = lender.request(STEM, SamplingParams(max_tokens=0), hand_over=HandOver(ticket="t"))
         lender.submit([held], [events.put])
         events.get(timeout=30)
         source = HandOver(ticket="t", source=lender.info.kv_address)
-        assert bits(decode._complete([decode._frontend.request(STEM, params, hand_over=source)])) == expected
+        assert (
+            all_bits(decode._complete([decode._frontend.request(STEM, params, hand_over=source)])) == expected
+        )
         assert decode._frontend.stats.kv_transfer_bytes
         assert_some_were_right(decode)
 
@@ -138,7 +134,7 @@ def test_with_an_adapter_beside_the_plain_model(start, llama, make_adapter):
 
     def mixed(llm):
         jobs = zip(PROMPTS, PARAMS, [None, "tuned"] * 7, strict=True)
-        return bits(llm._complete([llm._frontend.request(*job, lora=name) for *job, name in jobs]))
+        return all_bits(llm._complete([llm._frontend.request(*job, lora=name) for *job, name in jobs]))
 
     with LLM(llama[0], threads=1, dtype="bfloat16", lora={"tuned": adapter}) as llm:
         expected = mixed(llm)
@@ -209,7 +205,7 @@ def test_under_a_grammar(tmp_path, monkeypatch):
     for speculate, steps_in_flight in (None, 1), ("ngram", 1), ("ngram", 2):
         monkeypatch.setattr(CpuBackend, "steps_in_flight", steps_in_flight)
         with LLM(tmp_path, load_format="random", threads=1, speculate=speculate) as llm:
-            answers.append(bits(llm.generate(["Doors:"] * 3, params)))
+            answers.append(all_bits(llm.generate(["Doors:"] * 3, params)))
             if speculate:
                 assert_some_were_right(llm)
     assert answers[0] == answers[1] == answers[2]

@@ -4,6 +4,7 @@ import dataclasses
 import threading
 
 import pytest
+from exactness import bits
 from varied_schemas import schema_from
 
 from octavo import LLM, AsyncLLM, OctavoError, SamplingParams, StructuredOutputs
@@ -19,10 +20,6 @@ SENTENCE = "The quick brown fox jumps over the lazy dog, and then it runs all th
 
 def under(max_tokens=60, **outputs):
     return SamplingParams(structured_outputs=StructuredOutputs(**outputs), seed=3, max_tokens=max_tokens)
-
-
-def bits(done):
-    return [(c.token_ids, c.logprobs, c.top_logprobs, c.finish_reason) for c in done.choices]
 
 
 def test_load_changes_no_bit_of_guided_or_free_answers(llm, random_model, closing):
