@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,6 +18,9 @@ import transformers
 from safetensors.torch import save_file
 
 from octavo import LLM, OctavoError, SamplingParams
+
+sys.path.append(str(Path(__file__).parents[2] / "packages/core/tests"))
+from exactness import bits
 
 rng = random.Random(0)
 STEM = rng.choices(range(3, 200), k=150)
@@ -58,11 +62,6 @@ def mixture(tmp_path_factory):
     save_file(tensors, adapter / "adapter_model.safetensors")
     (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": 4}))
     return folder, model
-
-
-def bits(done):
-    choices = [(choice.token_ids, choice.logprobs, choice.top_logprobs) for choice in done.choices]
-    return choices, done.prompt_logprobs
 
 
 def answers(llm, **options):
